@@ -1,0 +1,168 @@
+use std::any::Any;
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http::HeaderMap;
+use http_body::{Frame, SizeHint};
+use http_body_util::BodyExt;
+use parking_lot::Mutex;
+use pin_project_lite::pin_project;
+
+use crate::config::{BoxError, opaque_debug};
+
+/// Any body that the layers can carry: one of `Bytes` that can move between threads.
+pub trait HttpBody: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static {}
+
+impl<B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static> HttpBody for B {}
+
+pin_project! {
+    /// The body that the layers hand on: `B` untouched, or one of their own.
+    ///
+    /// Plain `Body` stands for any body at all. It is what the inner service receives from the
+    /// stacks, and what a client sends.
+    ///
+    /// ```
+    /// use tower_steady::Body;
+    ///
+    /// let empty = Body::empty();
+    /// let text = Body::from("hello");
+    /// let stream = Body::new(axum::body::Body::from("any other body"));
+    /// ```
+    pub struct Body<B = Erased> {
+        #[pin]
+        kind: Kind<B>,
+    }
+}
+
+pin_project! {
+    #[project = KindProjection]
+    enum Kind<B> {
+        Inner { #[pin] body: B },
+        Whole { data: Bytes, trailers: Option<Box<HeaderMap>> },
+        // The mutex makes any body `Sync`. Polling does not lock it.
+        Boxed { body: Mutex<Pin<Box<dyn http_body::Body<Data = Bytes, Error = BoxError> + Send>>> },
+    }
+}
+
+opaque_debug!(Body<B>);
+
+/// Takes the place of the inner type in a [`Body`] that has none.
+#[derive(Debug)]
+pub enum Erased {}
+
+impl Body {
+    /// Wraps any body.
+    pub fn new(body: impl HttpBody) -> Self {
+        let mut slot = Some(body);
+        if let Some(ours) = (&mut slot as &mut dyn Any).downcast_mut::<Option<Self>>() {
+            return ours.take().unwrap_or_default();
+        }
+        slot.filter(|body| !body.is_end_stream()).map_or_else(Self::empty, Self::boxed)
+    }
+
+    /// A body with nothing in it.
+    pub fn empty() -> Self {
+        Self::default()
+    }
+}
+
+impl<B> Body<B> {
+    #[inline]
+    pub(crate) fn inner(body: B) -> Self {
+        Self { kind: Kind::Inner { body } }
+    }
+
+    #[inline]
+    pub(crate) fn whole(data: Bytes, trailers: Option<HeaderMap>) -> Self {
+        Self { kind: Kind::Whole { data, trailers: trailers.map(Box::new) } }
+    }
+
+    pub(crate) fn full(data: Bytes) -> Self {
+        Self::whole(data, None)
+    }
+
+    pub(crate) fn boxed(body: impl HttpBody) -> Self {
+        Self { kind: Kind::Boxed { body: Mutex::new(Box::pin(body.map_err(Into::into))) } }
+    }
+
+    /// The data, if all of it is in memory and no trailers follow.
+    pub(crate) fn as_bytes(&self) -> Option<&Bytes> {
+        match &self.kind {
+            Kind::Whole { data, trailers: None } => Some(data),
+            _ => None,
+        }
+    }
+}
+
+impl<B> Default for Body<B> {
+    fn default() -> Self {
+        Self::full(Bytes::new())
+    }
+}
+
+macro_rules! body_from {
+    ($($source:ty),+) => {$(
+        impl From<$source> for Body {
+            fn from(data: $source) -> Self {
+                Self::full(data.into())
+            }
+        }
+    )+};
+}
+body_from!(Bytes, String, Vec<u8>, &'static str, &'static [u8]);
+
+impl<B: http_body::Body<Data = Bytes, Error: Into<BoxError>>> http_body::Body for Body<B> {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    #[inline]
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        match self.project().kind.project() {
+            KindProjection::Inner { body } => body.poll_frame(cx).map_err(Into::into),
+            KindProjection::Whole { data, trailers } if data.is_empty() => {
+                Poll::Ready(trailers.take().map(|trailers| Ok(Frame::trailers(*trailers))))
+            }
+            KindProjection::Whole { data, .. } => {
+                Poll::Ready(Some(Ok(Frame::data(std::mem::take(data)))))
+            }
+            KindProjection::Boxed { body } => body.get_mut().as_mut().poll_frame(cx),
+        }
+    }
+
+    #[inline]
+    fn is_end_stream(&self) -> bool {
+        match &self.kind {
+            Kind::Inner { body } => body.is_end_stream(),
+            Kind::Whole { data, trailers } => data.is_empty() && trailers.is_none(),
+            Kind::Boxed { body } => body.lock().is_end_stream(),
+        }
+    }
+
+    #[inline]
+    fn size_hint(&self) -> SizeHint {
+        match &self.kind {
+            Kind::Inner { body } => body.size_hint(),
+            Kind::Whole { data, trailers: None } => SizeHint::with_exact(data.len() as u64),
+            // An exact size would become `Content-Length`, after which HTTP/1 sends no trailers.
+            Kind::Whole { .. } => SizeHint::new(),
+            Kind::Boxed { body } => body.lock().size_hint(),
+        }
+    }
+}
+
+impl http_body::Body for Erased {
+    type Data = Bytes;
+    type Error = Infallible;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        match *self {}
+    }
+}

@@ -1,0 +1,188 @@
+//! Who a request comes from.
+
+mod address;
+
+use std::fmt::Display;
+use std::io::Write;
+use std::sync::Arc;
+
+use http::HeaderName;
+use http::header::AUTHORIZATION;
+use smallvec::SmallVec;
+
+pub use self::address::Proxies;
+use crate::config::{ConfigError, header_name, opaque_debug};
+use crate::head::Head;
+use crate::refusal::{Reason, Refusal};
+use crate::wire::forwarded;
+
+/// How to tell whose request this is: for counting it, and for scoping its idempotency key.
+///
+/// A request that names no caller is refused with 401, never pooled with others. Stores receive
+/// only a digest of the name.
+///
+/// A header or token is taken at its word, so whoever invents a new one gets a new quota.
+/// Authenticate before the layer, or name the caller by what your authentication found.
+///
+/// ```
+/// use tower_steady::{Caller, Proxies};
+///
+/// # #[derive(Clone)] struct User { id: u64 }
+/// let key = Caller::header("x-api-key").or(Caller::bearer());
+/// let user = Caller::from_fn(|request| request.extensions.get::<User>().map(|user| user.id));
+/// let visitor = Caller::address_behind(Proxies::ranges(["10.0.0.0/8"]));
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Caller(Result<Vec<Source>, ConfigError>);
+
+#[derive(Clone)]
+enum Source {
+    Header(HeaderName),
+    Bearer,
+    Custom(Arc<dyn Fn(Head<'_>, &mut Name) -> Option<()> + Send + Sync>),
+    Address(Option<Proxies>),
+    Everyone,
+}
+
+/// A caller's name, after a byte for its kind, so that no header can pose as an account or address.
+pub(crate) type Name = SmallVec<[u8; 128]>;
+
+const CREDENTIAL: u8 = 0;
+const CUSTOM: u8 = 1;
+const ADDRESS: u8 = 2;
+const EVERYONE: u8 = 3;
+
+opaque_debug!(Caller);
+
+impl Caller {
+    /// The value of a header, such as an API key.
+    pub fn header(name: impl AsRef<str>) -> Self {
+        Self(header_name("caller", name.as_ref()).map(|name| vec![Source::Header(name)]))
+    }
+
+    /// The token in `Authorization: Bearer`.
+    pub fn bearer() -> Self {
+        Self(Ok(vec![Source::Bearer]))
+    }
+
+    /// The text of the `T` that your authentication put in the request's extensions.
+    pub fn extension<T: Display + Send + Sync + 'static>() -> Self {
+        Self::custom(|request, name| write!(name, "{}", request.extensions.get::<T>()?).ok())
+    }
+
+    /// The text of whatever `name` returns.
+    pub fn from_fn<T: Display>(
+        name: impl Fn(Head<'_>) -> Option<T> + Send + Sync + 'static,
+    ) -> Self {
+        Self::custom(move |request, text| write!(text, "{}", name(request)?).ok())
+    }
+
+    fn custom(write: impl Fn(Head<'_>, &mut Name) -> Option<()> + Send + Sync + 'static) -> Self {
+        Self(Ok(vec![Source::Custom(Arc::new(write))]))
+    }
+
+    /// The peer's IP address, with each IPv6 /64 as one caller. Forwarding headers are ignored.
+    ///
+    /// It is read from axum's `ConnectInfo<SocketAddr>` (feature `axum`), tonic's connection
+    /// (feature `tonic`), or a `SocketAddr` extension that you insert on a bare hyper server.
+    pub fn address() -> Self {
+        Self(Ok(vec![Source::Address(None)]))
+    }
+
+    /// The address that trusted proxies report.
+    pub fn address_behind(proxies: Proxies) -> Self {
+        Self(proxies.check().map(|()| vec![Source::Address(Some(proxies))]))
+    }
+
+    /// One caller for all requests.
+    pub fn everyone() -> Self {
+        Self(Ok(vec![Source::Everyone]))
+    }
+
+    /// Falls back to `other` for a request that this does not identify.
+    pub fn or(self, other: Self) -> Self {
+        Self(self.0.and_then(|first| Ok([first, other.0?].concat())))
+    }
+
+    pub(crate) fn check(&self) -> Result<(), ConfigError> {
+        self.0.as_ref().map(|_| ()).map_err(Clone::clone)
+    }
+
+    fn sources(&self) -> &[Source] {
+        self.0.as_deref().unwrap_or_default()
+    }
+
+    /// Replaces `name` with that of the request's caller.
+    #[inline]
+    pub(crate) fn identify(&self, request: Head<'_>, name: &mut Name) -> Result<(), Refusal> {
+        for source in self.sources() {
+            name.clear();
+            name.push(source.kind());
+            let found = match source {
+                Source::Header(header) => {
+                    request.headers.get(header).and_then(|value| append(name, value.as_bytes()))
+                }
+                Source::Bearer => bearer(request).and_then(|token| append(name, token)),
+                Source::Custom(write) => write(request, name),
+                Source::Address(proxies) => {
+                    address::write(address::client(request, proxies.as_ref())?, name);
+                    Some(())
+                }
+                Source::Everyone => Some(()),
+            };
+            if found.is_some() {
+                return Ok(());
+            }
+        }
+        Err(Reason::Unidentified.into())
+    }
+
+    /// Whether the request carries a credential or was authenticated.
+    pub(crate) fn is_named(&self, request: Head<'_>) -> bool {
+        let mut name = Name::new();
+        self.identify(request, &mut name).is_ok() && matches!(name[0], CREDENTIAL | CUSTOM)
+    }
+
+    /// The name of the caller whom an operator calls `text`.
+    pub(crate) fn name_of(&self, text: &[u8]) -> Name {
+        let address = str::from_utf8(text).ok().and_then(forwarded::address);
+        let mut kinds = self.sources().iter().map(Source::kind);
+        let mut name = Name::new();
+        if let Some(address) = address.filter(|_| kinds.clone().any(|kind| kind == ADDRESS)) {
+            name.push(ADDRESS);
+            address::write(address, &mut name);
+        } else {
+            name.extend(kinds.next());
+            if name[..] != [EVERYONE] {
+                name.extend_from_slice(text);
+            }
+        }
+        name
+    }
+}
+
+impl Source {
+    #[inline]
+    fn kind(&self) -> u8 {
+        match self {
+            Self::Header(_) | Self::Bearer => CREDENTIAL,
+            Self::Custom(_) => CUSTOM,
+            Self::Address(_) => ADDRESS,
+            Self::Everyone => EVERYONE,
+        }
+    }
+}
+
+#[inline]
+fn append(name: &mut Name, credential: &[u8]) -> Option<()> {
+    let credential = credential.trim_ascii();
+    (!credential.is_empty()).then(|| name.extend_from_slice(credential))
+}
+
+/// The scheme is case-insensitive (RFC 9110 §11.1).
+fn bearer(request: Head<'_>) -> Option<&[u8]> {
+    let (scheme, token) =
+        request.headers.get(AUTHORIZATION)?.as_bytes().trim_ascii().split_at_checked(7)?;
+    scheme.eq_ignore_ascii_case(b"bearer ").then_some(token)
+}

@@ -1,0 +1,58 @@
+use std::fmt;
+use std::time::Duration;
+
+use http::HeaderName;
+
+pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
+pub(crate) type BoxFuture<T> = std::pin::Pin<Box<dyn Future<Output = T> + Send>>;
+
+/// A wrong set-up, found when a layer is built. The message names the setting.
+#[derive(Clone, PartialEq, Eq)]
+pub struct ConfigError(String);
+
+impl ConfigError {
+    pub(crate) fn new(setting: impl fmt::Display, problem: impl fmt::Display) -> Self {
+        Self(format!("{setting}: {problem}"))
+    }
+
+    pub(crate) fn unless_positive(setting: &str, duration: Duration) -> Result<(), Self> {
+        if duration < Duration::from_millis(1) {
+            return Err(Self::new(setting, "must be at least 1 ms"));
+        }
+        Ok(())
+    }
+}
+
+/// Parses a header name that the user gave for `setting`.
+pub(crate) fn header_name(setting: &str, name: &str) -> Result<HeaderName, ConfigError> {
+    name.trim()
+        .parse()
+        .map_err(|_| ConfigError::new(setting, format_args!("{name:?} is not a header name")))
+}
+
+impl fmt::Display for ConfigError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+// `main` prints its error with `Debug`, which should not bury the message in escapes.
+impl fmt::Debug for ConfigError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ConfigError({self})")
+    }
+}
+
+impl std::error::Error for ConfigError {}
+
+/// Implements `Debug` as the bare name, for types that hold closures or credentials.
+macro_rules! opaque_debug {
+    ($($name:ident $(<$($param:ident),+>)?),+ $(,)?) => {$(
+        impl $(<$($param),+>)? std::fmt::Debug for $name $(<$($param),+>)? {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name)).finish_non_exhaustive()
+            }
+        }
+    )+};
+}
+pub(crate) use opaque_debug;

@@ -1,0 +1,37 @@
+//! Rate limits, idempotency keys, timeouts and retries for tower servers and clients.
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
+// The ground floor: what the layers share.
+mod body;
+mod caller;
+mod clock;
+mod config;
+mod head;
+mod observe;
+mod quota;
+mod ready;
+mod refusal;
+mod route;
+mod wire;
+mod work;
+
+pub mod store;
+
+// The layers. None imports another.
+pub mod idempotency;
+pub mod rate_limit;
+pub mod timeout;
+
+pub use body::{Body, HttpBody};
+pub use caller::{Caller, Proxies};
+pub use clock::{Clock, ManualClock, SystemClock};
+pub use config::ConfigError;
+pub use head::Head;
+pub use idempotency::IdempotencyLayer;
+pub use quota::{Algorithm, Quota};
+pub use rate_limit::{Limit, RateLimitLayer};
+pub use refusal::{Reason, Refusal, Renderer};
+pub use route::Route;
+pub use store::Store;
+pub use timeout::TimeoutLayer;
+pub use work::{CommitError, Work};

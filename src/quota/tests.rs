@@ -1,0 +1,178 @@
+//! Each algorithm against a naive model, on seeded traffic.
+
+use super::*;
+
+const SECOND: u64 = 1_000_000;
+
+fn take(window: &mut Window, quota: &Quota, cost: u32, now: u64) -> Standing {
+    window.apply(quota, Action::Take(cost), true, now)
+}
+
+/// What is left at `now`, worked out from every admitted `(time, cost)` since the start.
+fn naive_remaining(quota: &Quota, admitted: &[(u64, u32)], now: u64) -> u32 {
+    let since = |start: u64| {
+        admitted.iter().filter(|(at, _)| *at >= start).map(|(_, cost)| cost).sum::<u32>()
+    };
+    match quota.algorithm {
+        Algorithm::Sliding => quota.units - since((now + 1).saturating_sub(quota.window)),
+        Algorithm::Fixed => {
+            let opened = admitted
+                .iter()
+                .fold(0, |opened, (at, _)| if *at >= opened + quota.window { *at } else { opened });
+            quota.units - if now < opened + quota.window { since(opened) } else { 0 }
+        }
+        Algorithm::Smooth { burst } => {
+            let (interval, full) = (quota.interval(), quota.interval() * u64::from(burst));
+            let (mut bucket, mut last) = (full, 0);
+            for (at, cost) in admitted.iter().chain([&(now, 0)]) {
+                bucket = full.min(bucket + (at - last) * 1000) - u64::from(*cost) * interval;
+                last = *at;
+            }
+            (bucket / interval) as u32
+        }
+    }
+}
+
+#[test]
+fn every_algorithm_agrees_with_its_model() {
+    for seed in 0..600 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let base = Quota::new(rng.u32(1..30), Duration::from_millis(rng.u64(1..90_000)));
+        let quota = [base, base.fixed(), base.smooth(rng.u32(1..30))][seed as usize % 3];
+        let (mut window, mut admitted, mut now) = (Window::default(), Vec::new(), 1000 * SECOND);
+        for _ in 0..120 {
+            now += [0, 1, rng.u64(..=quota.window / 10), rng.u64(..=quota.window), quota.window]
+                [rng.usize(..5).min(rng.usize(..5))];
+            let cost = if rng.u8(..4) == 0 { rng.u32(1..=quota.capacity() + 1) } else { 1 };
+            let before = naive_remaining(&quota, &admitted, now);
+            assert_eq!(
+                window.admits(&quota, Action::Take(cost), now),
+                cost <= before,
+                "seed {seed}"
+            );
+            let standing = take(&mut window, &quota, cost, now);
+            assert_eq!(standing.fits, cost <= before, "seed {seed}");
+            if standing.fits {
+                admitted.push((now, cost));
+            } else if cost > quota.capacity() {
+                assert_eq!(standing.wait, Duration::MAX, "seed {seed}");
+            } else {
+                let then = now + standing.wait.as_micros() as u64;
+                assert!(
+                    take(&mut window.clone(), &quota, cost, then).fits,
+                    "seed {seed}: the wait is too short"
+                );
+                assert!(
+                    !take(&mut window.clone(), &quota, cost, then - 1).fits,
+                    "seed {seed}: the wait is too long"
+                );
+            }
+            assert_eq!(standing.remaining, naive_remaining(&quota, &admitted, now), "seed {seed}");
+            if standing.remaining < quota.capacity() {
+                let reset = now + standing.reset.as_micros() as u64;
+                assert!(
+                    naive_remaining(&quota, &admitted, reset) > standing.remaining,
+                    "seed {seed}"
+                );
+                assert_eq!(
+                    naive_remaining(&quota, &admitted, reset - 1),
+                    standing.remaining,
+                    "seed {seed}"
+                );
+                assert_eq!(
+                    naive_remaining(&quota, &admitted, window.expires()),
+                    quota.capacity(),
+                    "seed {seed}"
+                );
+            }
+            window = Window::from_bytes(&window.to_bytes()).unwrap();
+        }
+    }
+}
+
+#[test]
+fn the_wait_holds_when_refusals_count() {
+    for seed in 0..300 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let base = Quota::per_minute(rng.u32(1..10));
+        let quota = [base, base.fixed(), base.smooth(3)][seed as usize % 3];
+        let (mut window, mut now) = (Window::default(), SECOND);
+        for _ in 0..60 {
+            now += rng.u64(..8 * SECOND);
+            let others_admit = rng.bool();
+            let standing = window.apply(&quota, Action::TakeAlways(1), others_admit, now);
+            if !(standing.fits && others_admit) {
+                assert!(
+                    take(&mut window.clone(), &quota, 1, now + standing.wait.as_micros() as u64)
+                        .fits,
+                    "seed {seed}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_million_a_day_stays_small_and_never_admits_too_many() {
+    let quota = Quota::per_day(1_000_000);
+    let (mut window, mut admitted) = (Window::default(), std::collections::VecDeque::new());
+    let mut total = 0;
+    for step in 0..300_000 {
+        let now = SECOND + step * 720_000;
+        if take(&mut window, &quota, 10, now).fits {
+            admitted.push_back(now);
+            total += 10;
+        }
+        while admitted.pop_front_if(|at| *at + quota.window <= now).is_some() {}
+        assert!(admitted.len() <= 100_000);
+        assert!(window.heap_size() <= 33 * 1024);
+    }
+    assert!(total >= 2_590_000, "{total} admitted in two and a half days");
+}
+
+#[test]
+fn a_refund_never_crosses_into_the_next_window() {
+    let base = Quota::per_minute(10);
+    for quota in [base, base.fixed(), base.smooth(10)] {
+        let mut window = Window::default();
+        let refund = |standing: Standing| Action::Refund { cost: 4, stamp: standing.stamp };
+        let early = take(&mut window, &quota, 4, SECOND);
+        let late = take(&mut window, &quota, 10, 62 * SECOND);
+        assert_eq!(window.apply(&quota, refund(early), true, 62 * SECOND).remaining, 0);
+        assert_eq!(window.apply(&quota, refund(late), true, 62 * SECOND).remaining, 4);
+    }
+}
+
+#[test]
+fn a_clock_that_steps_back_refills_nothing() {
+    let base = Quota::per_minute(10);
+    for quota in [base, base.fixed(), base.smooth(10)] {
+        let mut window = Window::default();
+        take(&mut window, &quota, 5, 500 * SECOND);
+        take(&mut window, &quota, 5, 501 * SECOND);
+        assert!(!take(&mut window, &quota, 1, 400 * SECOND).fits);
+        assert!(!take(&mut window, &quota, 1, 401 * SECOND).fits);
+    }
+}
+
+#[test]
+fn a_changed_quota_keeps_the_count() {
+    let shapes: [fn(u32) -> Quota; 3] =
+        [Quota::per_minute, |n| Quota::per_minute(n).fixed(), |n| Quota::per_minute(n).smooth(n)];
+    for shape in shapes {
+        let mut window = Window::default();
+        take(&mut window, &shape(10), 8, SECOND);
+        let lowered = take(&mut window, &shape(5), 1, SECOND);
+        assert_eq!((lowered.fits, lowered.remaining), (false, 0));
+        assert_eq!(window.apply(&shape(20), Action::Spend(0), true, SECOND).remaining, 12);
+    }
+}
+
+#[test]
+fn without_room_units_leave_late_and_no_memory_is_taken() {
+    let (quota, mut window) = (Quota::per_minute(3), Window::default());
+    for second in 1..=3 {
+        assert!(window.apply_within(&quota, Action::Take(1), true, second * SECOND, false).fits);
+    }
+    assert_eq!((window.heap_size(), window.expires()), (0, 63 * SECOND));
+}

@@ -1,0 +1,138 @@
+//! Charges a store, and gets by while it is down.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::observe;
+use crate::quota::{Action, Quota};
+use crate::store::{Bounded, Charge, Id, MemoryStore, Standings, Store, StoreError, StoreFuture};
+
+/// What a rate limit does while its store is down.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outage {
+    /// Each server counts for itself, in memory, starting from nothing.
+    #[default]
+    Local,
+    /// Every request passes, uncounted.
+    Open,
+    /// Every limited request is refused with 503.
+    Closed,
+}
+
+/// The least time between two probes of a store that is down.
+const PROBE_EVERY: Duration = Duration::from_millis(500);
+
+pub(super) struct Counter {
+    pub(super) shared: Bounded,
+    pub(super) outage: Outage,
+    local: OnceLock<MemoryStore>,
+    is_down: AtomicBool,
+    next_probe: Mutex<Instant>,
+}
+
+/// Who counted a charge, and so must get its refund.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Book {
+    Shared,
+    Local,
+}
+
+impl Counter {
+    pub(super) fn new(shared: Bounded, outage: Outage) -> Arc<Self> {
+        let next_probe = Mutex::new(shared.time.now());
+        Arc::new(Self {
+            shared,
+            outage,
+            local: OnceLock::new(),
+            is_down: AtomicBool::new(false),
+            next_probe,
+        })
+    }
+
+    /// Starts charging the shared store. While that is down it fails at once.
+    #[inline]
+    pub(super) fn start(self: &Arc<Self>, charges: &[Charge]) -> StoreFuture<Standings> {
+        if self.is_down.load(Relaxed) {
+            self.probe();
+            return StoreFuture::ready(Err(StoreError::new("it is down")));
+        }
+        self.shared.store.charge(charges)
+    }
+
+    /// Completes [`start`](Self::start). An error is for the caller to treat as open or closed.
+    pub(super) async fn finish(
+        &self,
+        started: StoreFuture<Standings>,
+        charges: &[Charge],
+    ) -> Result<(Standings, Book), StoreError> {
+        let error = match self.shared.run("charge", started).await {
+            Ok(standings) if standings.len() == charges.len() => {
+                return Ok((standings, Book::Shared));
+            }
+            Ok(_) => StoreError::new("it answered for the wrong number of limits"),
+            Err(error) => error,
+        };
+        if !self.is_down.swap(true, Relaxed) {
+            tracing::info!(target: "tower_steady", outage = ?self.outage, "rate limits have left their store");
+        }
+        observe::count!("fallbacks");
+        match self.outage {
+            Outage::Local => Ok((self.local().charge(charges).await?, Book::Local)),
+            Outage::Open | Outage::Closed => Err(error),
+        }
+    }
+
+    /// Refunds or adds to earlier charges, where they were counted.
+    pub(super) fn amend(
+        self: &Arc<Self>,
+        book: Book,
+        charges: &[Charge],
+    ) -> StoreFuture<Standings> {
+        let mut started = match book {
+            // Even while it seems down: a place in flight that is not given back stays taken.
+            Book::Shared => self.shared.store.charge(charges),
+            Book::Local => self.local().charge(charges),
+        };
+        if let Some(result) = started.now() {
+            return StoreFuture::ready(result);
+        }
+        let counter = self.clone();
+        StoreFuture::boxed(async move { counter.shared.run("charge", started).await })
+    }
+
+    fn local(&self) -> &MemoryStore {
+        self.local.get_or_init(|| MemoryStore::on(self.shared.time.clone()))
+    }
+
+    /// Tries the store in a task, so that no request waits for it. It writes, as a store that has
+    /// turned read-only or run out of memory still answers reads.
+    #[cold]
+    fn probe(self: &Arc<Self>) {
+        let (Some(mut next), Ok(runtime)) =
+            (self.next_probe.try_lock(), tokio::runtime::Handle::try_current())
+        else {
+            return;
+        };
+        if self.shared.time.now() < *next {
+            return;
+        }
+        *next = self.shared.time.after(PROBE_EVERY);
+        let counter = self.clone();
+        runtime.spawn(async move {
+            let probe = Charge {
+                caller: Id([0; 16]),
+                limit: 0,
+                quota: Quota::per_second(1).fixed(),
+                action: Action::Spend(1),
+            };
+            let answer = counter.shared.run("charge", counter.shared.store.charge(&[probe])).await;
+            if answer.is_ok() && counter.is_down.swap(false, Relaxed) {
+                tracing::info!(target: "tower_steady", "rate limits are back on their store");
+            }
+        });
+    }
+}

@@ -1,0 +1,25 @@
+//! So many requests in so much time: refused on a server, paced on a client.
+
+mod counter;
+mod limit;
+
+use std::sync::Arc;
+
+pub use self::counter::Outage;
+pub use self::limit::Limit;
+
+/// Holds requests to their quotas.
+///
+/// On a server it refuses with 429 and reports the quota. On a client it waits.
+/// Clones share their state.
+pub struct RateLimitLayer<Side> {
+    side: Arc<Side>,
+}
+
+crate::config::opaque_debug!(RateLimitLayer<Side>);
+
+impl<Side> Clone for RateLimitLayer<Side> {
+    fn clone(&self) -> Self {
+        Self { side: self.side.clone() }
+    }
+}

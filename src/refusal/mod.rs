@@ -1,0 +1,192 @@
+//! Why a request was turned away.
+
+mod render;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::{HeaderValue, Response, StatusCode};
+
+pub use self::render::Renderer;
+pub(crate) use self::render::Responder;
+use crate::wire::{self, grpc};
+
+/// Why a layer answered in the handler's place. It also rides on that response as an extension.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    reason: Reason,
+    pub(crate) status: StatusCode,
+    pub(crate) detail: &'static str,
+    pub(crate) retry_after: Option<Duration>,
+    pub(crate) limit: Option<Arc<str>>,
+}
+
+macro_rules! reasons {
+    ($($name:ident = $code:literal, $status:ident, $grpc:ident, $detail:literal;)+) => {
+        /// The kind of a [`Refusal`].
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum Reason {
+            $(#[doc = concat!("`", $code, "`: ", $detail)] $name,)+
+        }
+
+        impl Reason {
+            /// The stable name that callers see, such as `rate_limit_exceeded`.
+            pub fn code(self) -> &'static str {
+                match self { $(Self::$name => $code,)+ }
+            }
+
+            fn defaults(self) -> (StatusCode, u8, &'static str) {
+                match self { $(Self::$name => (StatusCode::$status, grpc::$grpc, $detail),)+ }
+            }
+        }
+    };
+}
+
+// The details go into JSON as they are, so they hold no quote or backslash.
+reasons! {
+    RateLimited = "rate_limit_exceeded", TOO_MANY_REQUESTS, RESOURCE_EXHAUSTED,
+        "The rate limit is used up.";
+    CostTooHigh = "cost_exceeds_limit", TOO_MANY_REQUESTS, RESOURCE_EXHAUSTED,
+        "The request costs more than the whole limit, so waiting will not help.";
+    Unidentified = "caller_unidentified", UNAUTHORIZED, UNAUTHENTICATED,
+        "The request does not say who is calling.";
+    PeerAddressMissing = "peer_address_missing", INTERNAL_SERVER_ERROR, INTERNAL,
+        "The server passes on no peer address. With axum, enable the `axum` feature of tower-steady and serve `into_make_service_with_connect_info::<SocketAddr>()`; with tonic, enable `tonic`; with hyper, insert the `SocketAddr` as a request extension.";
+    KeyMissing = "idempotency_key_missing", BAD_REQUEST, INVALID_ARGUMENT,
+        "This request needs an idempotency key.";
+    KeyMalformed = "idempotency_key_malformed", BAD_REQUEST, INVALID_ARGUMENT,
+        "The idempotency key is not in the form that this server accepts.";
+    KeyReused = "idempotency_key_reused", UNPROCESSABLE_ENTITY, INVALID_ARGUMENT,
+        "This idempotency key was used for a different request.";
+    InProgress = "idempotency_in_progress", CONFLICT, ABORTED,
+        "The first request with this idempotency key is still running.";
+    OutcomeUnknown = "idempotency_outcome_unknown", CONFLICT, FAILED_PRECONDITION,
+        "The first request with this idempotency key was cut off and may have taken effect. It will not run again.";
+    ResponseNotStored = "idempotency_response_not_stored", CONFLICT, FAILED_PRECONDITION,
+        "The first request with this idempotency key finished, but its response was not kept. It will not run again.";
+    StreamingCall = "idempotency_streaming_call", BAD_REQUEST, INVALID_ARGUMENT,
+        "A call that keeps its request stream open cannot have an idempotency key.";
+    BodyTooLarge = "request_body_too_large", PAYLOAD_TOO_LARGE, RESOURCE_EXHAUSTED,
+        "The body is too large for a request with an idempotency key.";
+    BodyUnreadable = "request_body_unreadable", BAD_REQUEST, UNAVAILABLE,
+        "The request body broke off, and nothing was run.";
+    StoreUnavailable = "store_unavailable", SERVICE_UNAVAILABLE, UNAVAILABLE,
+        "The server cannot read its store, and nothing was run.";
+    StoreFull = "store_full", SERVICE_UNAVAILABLE, UNAVAILABLE,
+        "There is no room for another idempotency key, and nothing was run.";
+    Overloaded = "overloaded", SERVICE_UNAVAILABLE, UNAVAILABLE,
+        "Too much work is still running for callers who have left, and nothing was run.";
+    Timeout = "timeout", REQUEST_TIMEOUT, DEADLINE_EXCEEDED,
+        "The request took too long and was cancelled before it had any effect.";
+}
+
+impl From<Reason> for Refusal {
+    fn from(reason: Reason) -> Self {
+        let (status, _, detail) = reason.defaults();
+        let is_passing =
+            matches!(reason, Reason::InProgress | Reason::StoreUnavailable | Reason::Overloaded);
+        Self {
+            reason,
+            status,
+            detail,
+            retry_after: is_passing.then_some(Duration::from_secs(1)),
+            limit: None,
+        }
+    }
+}
+
+impl Refusal {
+    /// What kind of refusal this is.
+    pub fn reason(&self) -> Reason {
+        self.reason
+    }
+
+    /// The HTTP status.
+    pub fn status(&self) -> StatusCode {
+        self.status
+    }
+
+    /// A sentence for the caller. It holds nothing from the request.
+    pub fn detail(&self) -> &'static str {
+        self.detail
+    }
+
+    /// The number in `Retry-After`: whole seconds, rounded up.
+    pub fn retry_after_secs(&self) -> Option<u64> {
+        self.retry_after.map(wire::seconds_up)
+    }
+
+    /// The name of the limit that refused.
+    pub fn limit(&self) -> Option<&str> {
+        self.limit.as_deref()
+    }
+
+    /// A response with this refusal's status and your JSON as its body.
+    pub fn json(&self, body: impl fmt::Display) -> Response<Bytes> {
+        self.response("application/json", body.to_string().into())
+    }
+
+    /// The default response: `application/problem+json` (RFC 9457) with a top-level `code`.
+    pub fn problem(&self) -> Response<Bytes> {
+        let body = wire::scratch(|json| {
+            let mut put = |parts: &[&str]| {
+                parts.iter().for_each(|part| json.extend_from_slice(part.as_bytes()))
+            };
+            put(&[
+                "{\"title\":\"",
+                self.status.canonical_reason().unwrap_or(""),
+                "\",\"status\":",
+                self.status.as_str(),
+            ]);
+            put(&[",\"code\":\"", self.reason.code(), "\",\"detail\":\"", self.detail, "\""]);
+            // A limit's name is checked when it is built, and needs no escaping.
+            if let Some(limit) = &self.limit {
+                put(&[",\"limit\":\"", limit, "\""]);
+            }
+            if let Some(seconds) = self.retry_after_secs() {
+                put(&[",\"retry_after\":", itoa::Buffer::new().format(seconds)]);
+            }
+            put(&["}"]);
+        });
+        self.response("application/problem+json", body)
+    }
+
+    fn response(&self, content_type: &'static str, body: Bytes) -> Response<Bytes> {
+        let mut response = Response::new(body);
+        *response.status_mut() = self.status;
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+        response
+    }
+
+    /// Whether sending the same request again cannot help, though its status may suggest it.
+    fn is_final(&self) -> bool {
+        matches!(
+            self.reason,
+            Reason::CostTooHigh
+                | Reason::BodyTooLarge
+                | Reason::OutcomeUnknown
+                | Reason::ResponseNotStored
+                | Reason::PeerAddressMissing
+        )
+    }
+
+    /// Writes this as gRPC trailers, or as the headers of a trailers-only response.
+    pub(crate) fn write_grpc(&self, headers: &mut http::HeaderMap) {
+        grpc::write_status(headers, self.reason.defaults().1, &self.to_string(), self.retry_after);
+        if self.is_final() {
+            headers.insert(grpc::PUSHBACK, HeaderValue::from_static("-1"));
+        }
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.reason.code(), self.detail)
+    }
+}
+
+impl std::error::Error for Refusal {}

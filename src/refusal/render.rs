@@ -1,0 +1,135 @@
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::request::Parts;
+use http::{HeaderValue, Response};
+
+use super::Refusal;
+use crate::body::Body;
+use crate::config::{BoxFuture, opaque_debug};
+use crate::head::Head;
+use crate::observe;
+use crate::wire::{self, grpc::Dialect};
+
+/// Turns a [`Refusal`] into your API's own error body.
+///
+/// The layer adds `Retry-After` and the limit headers afterwards. A gRPC request always gets a
+/// gRPC status instead.
+///
+/// ```
+/// use serde_json::json;
+/// use tower_steady::Renderer;
+///
+/// let renderer = Renderer::new(|refusal| {
+///     refusal.json(json!({ "error": refusal.reason().code(), "message": refusal.detail() }))
+/// });
+/// ```
+#[derive(Clone, Default)]
+pub struct Renderer(Kind);
+
+#[derive(Clone, Default)]
+enum Kind {
+    #[default]
+    Problem,
+    Plain(Arc<PlainFn>),
+    WithRequest(Arc<RequestFn>),
+}
+
+type PlainFn = dyn Fn(&Refusal) -> Response<Bytes> + Send + Sync;
+type RequestFn = dyn Fn(Refusal, Parts) -> BoxFuture<Response<Bytes>> + Send + Sync;
+
+opaque_debug!(Renderer);
+
+impl Renderer {
+    /// Renders from the refusal alone.
+    pub fn new(render: impl Fn(&Refusal) -> Response<Bytes> + Send + Sync + 'static) -> Self {
+        Self(Kind::Plain(Arc::new(render)))
+    }
+
+    /// Renders asynchronously, seeing the request too.
+    ///
+    /// A timeout comes after the handler has taken the request, so the layers copy the head of
+    /// every request for this.
+    pub fn with_request<F>(render: impl Fn(Refusal, Parts) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Response<Bytes>> + Send + 'static,
+    {
+        Self(Kind::WithRequest(Arc::new(move |refusal, request| {
+            Box::pin(render(refusal, request))
+        })))
+    }
+
+    /// Keeps what it takes to refuse `request` later.
+    #[inline]
+    pub(crate) fn responder(&self, request: Head<'_>) -> Responder {
+        match (Dialect::of(request.headers), &self.0) {
+            (Some(dialect), _) => Responder::Grpc(dialect),
+            (None, Kind::Problem) => Responder::Problem,
+            (None, Kind::Plain(render)) => Responder::Plain(render.clone()),
+            (None, Kind::WithRequest(render)) => {
+                Responder::WithRequest(Box::new((render.clone(), request.to_parts())))
+            }
+        }
+    }
+}
+
+/// The way to refuse one request.
+#[derive(Clone, Default)]
+pub(crate) enum Responder {
+    #[default]
+    Problem,
+    Grpc(Dialect),
+    Plain(Arc<PlainFn>),
+    WithRequest(Box<(Arc<RequestFn>, Parts)>),
+}
+
+impl Responder {
+    /// The response, or a future of it if the user's function is asynchronous.
+    pub(crate) fn now(
+        self,
+        refusal: Refusal,
+    ) -> Result<Response<Bytes>, BoxFuture<Response<Bytes>>> {
+        observe::count!(
+            "refusals",
+            code = refusal.reason.code(),
+            limit = refusal.limit.clone().unwrap_or_default()
+        );
+        match self {
+            Self::Problem => Ok(finish(refusal.problem(), refusal)),
+            Self::Plain(render) => Ok(finish(render(&refusal), refusal)),
+            Self::WithRequest(context) => {
+                let (render, request) = *context;
+                let rendering = render(refusal.clone(), request);
+                Err(Box::pin(async { finish(rendering.await, refusal) }))
+            }
+            // Trailers-only, because a client retries nothing after it has seen headers (gRFC A6).
+            Self::Grpc(dialect) => {
+                let mut response = Response::new(Bytes::new());
+                response.headers_mut().insert(CONTENT_TYPE, dialect.content_type());
+                refusal.write_grpc(response.headers_mut());
+                response.extensions_mut().insert(refusal);
+                Ok(response)
+            }
+        }
+    }
+
+    pub(crate) async fn refuse<B>(self, refusal: Refusal) -> Response<Body<B>> {
+        let response = match self.now(refusal) {
+            Ok(response) => response,
+            Err(rendering) => rendering.await,
+        };
+        response.map(Body::full)
+    }
+}
+
+fn finish(mut response: Response<Bytes>, refusal: Refusal) -> Response<Bytes> {
+    if let Some(seconds) = refusal.retry_after_secs() {
+        response.headers_mut().entry(RETRY_AFTER).or_insert_with(|| wire::number(seconds));
+    }
+    if refusal.is_final() {
+        response.headers_mut().insert(wire::SHOULD_RETRY, HeaderValue::from_static("false"));
+    }
+    response.extensions_mut().insert(refusal);
+    response
+}

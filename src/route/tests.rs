@@ -1,0 +1,91 @@
+use http::Request;
+
+use super::*;
+
+fn table(
+    patterns: &[&'static str],
+    exempt: &[&str],
+) -> Result<Table<&'static str>, crate::ConfigError> {
+    let mut routes = Routes::default();
+    patterns.iter().for_each(|pattern| routes.add(*pattern, *pattern));
+    exempt.iter().for_each(|pattern| routes.exempt(*pattern));
+    routes.build(Some("default"), Ok)
+}
+
+fn find(table: &Table<&'static str>, line: &str) -> &'static str {
+    let (method, uri) = line.split_once(' ').unwrap();
+    let request = Request::builder().method(method).uri(uri).body(()).unwrap();
+    table.find((&request).into()).unwrap_or(&"exempt")
+}
+
+#[test]
+fn the_first_matching_route_applies() {
+    let patterns = [
+        "GET /users/me",
+        "post, Put /users/{id}",
+        "/users/{*rest}",
+        "?feature=news&live",
+        "DELETE",
+        "/",
+    ];
+    let table = table(&patterns, &[]).unwrap();
+    for (request, expected) in [
+        ("GET /users/me", patterns[0]),
+        ("HEAD /users/me", patterns[0]),
+        ("PUT /users/me", patterns[1]),
+        ("GET /users/7/posts", patterns[2]),
+        ("GET /users", patterns[2]),
+        ("GET /x?feature=a&live=1&f%65ature=n%65ws", patterns[3]),
+        ("GET /x?feature=news", "default"),
+        ("DELETE /x/y", patterns[4]),
+        ("GET /", patterns[5]),
+        ("GET /usersx", "default"),
+    ] {
+        assert_eq!(find(&table, request), expected, "{request}");
+    }
+}
+
+#[test]
+fn no_spelling_gets_around_a_rule_or_into_an_exemption() {
+    let table = table(
+        &["/api/login", "/docs/free", "/docs/{id}", "/a/{id}/b", "/api/{*rest}"],
+        &["/health", "/api/open"],
+    )
+    .unwrap();
+    for (path, expected) in [
+        ("/api/login/", "/api/login"),
+        ("//api//login", "/api/login"),
+        ("/api/%6cogin", "/api/login"),
+        ("http://host/api/login?x", "/api/login"),
+        ("/a//b", "/a/{id}/b"),
+        ("/docs/fre%65", "/docs/{id}"),
+        ("/health", "exempt"),
+        ("/api/open", "exempt"),
+        ("/health/", "default"),
+        ("/api/op%65n", "/api/{*rest}"),
+    ] {
+        assert_eq!(find(&table, &format!("GET {path}")), expected, "{path}");
+    }
+}
+
+#[test]
+fn a_wrong_or_hidden_pattern_is_named() {
+    let cases: [&[&str]; 9] = [
+        &["users"],
+        &["GTE /x"],
+        &["/users/:id"],
+        &["/files/*"],
+        &["/{*rest}/x"],
+        &[" "],
+        &["/api/{*rest}", "POST /api/login"],
+        &["GET|PUT /u/{id}", "GET /u/7"],
+        &["?a", "/x?a&b=1"],
+    ];
+    for patterns in cases {
+        let error = table(patterns, &[]).err().unwrap().to_string();
+        assert!(error.starts_with(&format!("route {:?}: ", patterns.last().unwrap())), "{error}");
+    }
+    assert!(
+        table(&["/u/7", "/u/{id}", "GET /v", "/v", "/w", "/w/{*rest}", "/x?a", "/x"], &[]).is_ok()
+    );
+}

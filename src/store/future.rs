@@ -1,0 +1,104 @@
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use super::{MemoryStore, Store, StoreError};
+use crate::clock::Time;
+use crate::config::{BoxFuture, ConfigError, opaque_debug};
+use crate::observe::{self, Warning};
+
+/// The result of a store operation: ready at once, with no allocation, or a boxed future.
+#[must_use = "a store operation may do nothing unless it is awaited"]
+pub struct StoreFuture<T>(State<T>);
+
+enum State<T> {
+    Ready(Option<Result<T, StoreError>>),
+    Boxed(BoxFuture<Result<T, StoreError>>),
+}
+
+opaque_debug!(StoreFuture<T>, Bounded);
+
+impl<T> StoreFuture<T> {
+    /// An operation that has already happened.
+    #[inline]
+    pub fn ready(result: Result<T, StoreError>) -> Self {
+        Self(State::Ready(Some(result)))
+    }
+
+    /// An operation that takes time.
+    pub fn boxed(future: impl Future<Output = Result<T, StoreError>> + Send + 'static) -> Self {
+        Self(State::Boxed(Box::pin(future)))
+    }
+
+    /// Takes the result if the operation has already happened.
+    #[inline]
+    pub(crate) fn now(&mut self) -> Option<Result<T, StoreError>> {
+        match &mut self.0 {
+            State::Ready(result) => result.take(),
+            State::Boxed(_) => None,
+        }
+    }
+}
+
+impl<T> Unpin for StoreFuture<T> {}
+
+impl<T> Future for StoreFuture<T> {
+    type Output = Result<T, StoreError>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        match &mut self.0 {
+            State::Ready(result) => Poll::Ready(result.take().expect("polled after completion")),
+            State::Boxed(future) => future.as_mut().poll(cx),
+        }
+    }
+}
+
+/// A store as a layer uses it: no operation is awaited for longer than the timeout.
+#[derive(Clone)]
+pub(crate) struct Bounded {
+    pub(crate) store: Arc<dyn Store>,
+    pub(crate) time: Time,
+    timeout: Duration,
+    failure: Arc<Warning>,
+}
+
+impl Bounded {
+    pub(crate) const TIMEOUT: Duration = Duration::from_secs(1);
+
+    /// Without a `store`, a new one in memory, on the same clock.
+    pub(crate) fn new(
+        store: Option<Arc<dyn Store>>,
+        time: Time,
+        timeout: Duration,
+    ) -> Result<Self, ConfigError> {
+        ConfigError::unless_positive("store_timeout", timeout)?;
+        let store = store.unwrap_or_else(|| Arc::new(MemoryStore::on(time.clone())));
+        Ok(Self { store, time, timeout, failure: Arc::default() })
+    }
+
+    /// Awaits `operation`, which metrics call `name`.
+    pub(crate) async fn run<T>(
+        &self,
+        name: &'static str,
+        mut operation: StoreFuture<T>,
+    ) -> Result<T, StoreError> {
+        let result = match operation.now() {
+            Some(result) => result,
+            None => {
+                let started = self.time.now();
+                let result = self.time.timeout(self.timeout, operation).await;
+                observe::time!("store", self.time.now() - started, operation = name);
+                result.unwrap_or_else(|| {
+                    Err(StoreError::new(format!("no answer within {:?}", self.timeout)))
+                })
+            }
+        };
+        if let Err(error) = &result {
+            observe::count!("store_errors", operation = name);
+            self.failure.raise(&self.time, error);
+        }
+        result
+    }
+}

@@ -1,0 +1,258 @@
+//! The store inside the process.
+
+mod records;
+mod windows;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use siphasher::sip128::SipHasher13;
+
+use self::records::Records;
+use self::windows::Windows;
+use super::{Change, Charge, Claim, Id, Key, Record, Standings, Store, StoreFuture};
+use crate::clock::{Clock, Time};
+use crate::config::{ConfigError, opaque_debug};
+use crate::observe::{self, Warning};
+
+const MIB: usize = 1 << 20;
+
+/// Many small tables, so that growing or sweeping one never stalls a request.
+const SHARDS: usize = 1024;
+/// Microseconds between the sweeps of two neighbouring shards: a full round takes ten seconds.
+const SWEEP_STEP: u64 = 10_000;
+/// The entries that one operation may visit while sweeps are behind.
+const SWEEP_BATCH: usize = 1024;
+
+/// The default store. It holds until the process ends, and is shared by its clones.
+///
+/// Expired entries are swept a little at a time by the requests that follow; it runs no task.
+///
+/// ```
+/// use tower_steady::store::MemoryStore;
+///
+/// let store = MemoryStore::builder().max_record_bytes(4 << 30).build()?;
+/// # Ok::<(), tower_steady::ConfigError>(())
+/// ```
+#[derive(Clone)]
+pub struct MemoryStore(Arc<Inner>);
+
+struct Inner {
+    time: Time,
+    origin: Instant,
+    hasher: SipHasher13,
+    windows: Windows,
+    records: Records,
+    next_sweep: AtomicU64,
+    next_shard: Mutex<usize>,
+}
+
+/// Sets the caps and the clock of a [`MemoryStore`].
+#[derive(Debug)]
+#[must_use]
+pub struct MemoryStoreBuilder {
+    time: Time,
+    max_limit_bytes: usize,
+    max_record_bytes: usize,
+    max_caller_bytes: Option<usize>,
+}
+
+opaque_debug!(MemoryStore);
+
+impl MemoryStoreBuilder {
+    /// The store's clock. Give it the same one as the layers.
+    pub fn clock(self, clock: impl Clock) -> Self {
+        Self { time: Time::new(clock), ..self }
+    }
+
+    /// The memory for rate limits: 256 MiB, about 3.6 million callers.
+    ///
+    /// When it is full, known callers keep their counts, and newcomers are counted in small groups.
+    pub fn max_limit_bytes(self, max_limit_bytes: usize) -> Self {
+        Self { max_limit_bytes, ..self }
+    }
+
+    /// The memory for idempotency records: 1 GiB.
+    ///
+    /// New keys are refused from seven eighths of it, which leaves room for running requests.
+    pub fn max_record_bytes(self, max_record_bytes: usize) -> Self {
+        Self { max_record_bytes, ..self }
+    }
+
+    /// The records that one caller may hold before its new keys are refused: a quarter of all.
+    pub fn max_caller_bytes(self, max_caller_bytes: usize) -> Self {
+        Self { max_caller_bytes: Some(max_caller_bytes), ..self }
+    }
+
+    /// Builds the store.
+    ///
+    /// # Errors
+    ///
+    /// If a cap is too small to hold anything.
+    pub fn build(self) -> Result<MemoryStore, ConfigError> {
+        for (setting, bytes, least) in [
+            ("max_limit_bytes", self.max_limit_bytes, MIB),
+            ("max_record_bytes", self.max_record_bytes, 4096),
+            ("max_caller_bytes", self.max_caller_bytes.unwrap_or(usize::MAX), 1024),
+        ] {
+            if bytes < least {
+                return Err(ConfigError::new(setting, format_args!("must be at least {least}")));
+            }
+        }
+        Ok(self.finish())
+    }
+
+    fn finish(self) -> MemoryStore {
+        let share = self.max_caller_bytes.unwrap_or(self.max_record_bytes / 4);
+        MemoryStore(Arc::new(Inner {
+            origin: self.time.now(),
+            time: self.time,
+            hasher: SipHasher13::new_with_key(uuid::Uuid::new_v4().as_bytes()),
+            windows: Windows::new(self.max_limit_bytes),
+            records: Records::new(self.max_record_bytes, share),
+            next_sweep: AtomicU64::new(0),
+            next_shard: Mutex::new(0),
+        }))
+    }
+}
+
+impl MemoryStore {
+    /// A store with the default caps, on the system's clock.
+    pub fn new() -> Self {
+        Self::builder().finish()
+    }
+
+    /// Starts from the defaults.
+    pub fn builder() -> MemoryStoreBuilder {
+        MemoryStoreBuilder {
+            time: Time::default(),
+            max_limit_bytes: 256 * MIB,
+            max_record_bytes: 1024 * MIB,
+            max_caller_bytes: None,
+        }
+    }
+
+    pub(crate) fn on(time: Time) -> Self {
+        MemoryStoreBuilder { time, ..Self::builder() }.finish()
+    }
+
+    /// The bytes that count against the two caps, together.
+    pub fn used_bytes(&self) -> usize {
+        self.0.windows.budget.used() + self.0.records.budget.used()
+    }
+
+    /// The time in microseconds, after sweeping what is due. Never zero, which is no stamp.
+    #[inline]
+    fn tick(&self) -> u64 {
+        let elapsed = self.0.time.now().saturating_duration_since(self.0.origin);
+        let now = 1 + elapsed.as_secs() * 1_000_000 + u64::from(elapsed.subsec_micros());
+        if now >= self.0.next_sweep.load(Relaxed) {
+            self.0.sweep(now);
+        }
+        now
+    }
+}
+
+impl Inner {
+    #[cold]
+    fn sweep(&self, now: u64) {
+        let Some(mut shard) = self.next_shard.try_lock() else { return };
+        let mut due =
+            self.next_sweep.load(Relaxed).max(now.saturating_sub(SWEEP_STEP * SHARDS as u64));
+        let mut visited = 0;
+        while due <= now && visited < SWEEP_BATCH {
+            visited += self.windows.sweep(*shard, now) + self.records.sweep(*shard, now);
+            *shard = (*shard + 1) % SHARDS;
+            due += SWEEP_STEP;
+        }
+        self.next_sweep.store(due, Relaxed);
+        self.windows.budget.report(&self.time);
+        self.records.budget.report(&self.time);
+    }
+}
+
+impl Default for MemoryStore {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Store for MemoryStore {
+    /// SipHash under a random key, which no other process needs to know.
+    #[inline]
+    fn digest(&self, name: &[u8]) -> Id {
+        Id(self.0.hasher.hash(name).as_bytes())
+    }
+
+    #[inline]
+    fn charge(&self, charges: &[Charge]) -> StoreFuture<Standings> {
+        StoreFuture::ready(Ok(self.0.windows.charge(charges, self.tick())))
+    }
+
+    fn claim(&self, claim: &Claim) -> StoreFuture<Option<Record>> {
+        StoreFuture::ready(self.0.records.claim(claim, self.tick()))
+    }
+
+    fn update(&self, claim: &Claim, change: Change) -> StoreFuture<bool> {
+        StoreFuture::ready(Ok(self.0.records.update(claim, change, self.tick())))
+    }
+
+    fn inspect(&self, key: &Key) -> StoreFuture<Option<Record>> {
+        StoreFuture::ready(Ok(self.0.records.inspect(key, self.tick())))
+    }
+
+    fn forget(&self, key: &Key) -> StoreFuture<bool> {
+        StoreFuture::ready(Ok(self.0.records.forget(key, self.tick())))
+    }
+}
+
+/// The shard of a digest. Its table hashes by the other half.
+#[inline]
+fn shard_of(id: Id) -> usize {
+    id.halves().1 as usize % SHARDS
+}
+
+fn shards<T: Default>() -> Box<[Mutex<T>]> {
+    (0..SHARDS).map(|_| Mutex::default()).collect()
+}
+
+/// The bytes that one part of the store holds.
+struct Budget {
+    setting: &'static str,
+    used: AtomicUsize,
+    max: usize,
+    filling: Warning,
+}
+
+impl Budget {
+    fn new(setting: &'static str, max: usize) -> Self {
+        Self { setting, used: AtomicUsize::new(0), max, filling: Warning::default() }
+    }
+
+    #[inline]
+    fn used(&self) -> usize {
+        self.used.load(Relaxed)
+    }
+
+    #[inline]
+    fn resize(&self, before: usize, after: usize) {
+        if before != after {
+            self.used.fetch_add(after.wrapping_sub(before), Relaxed);
+        }
+    }
+
+    fn report(&self, time: &Time) {
+        let ratio = self.used() as f64 / self.max as f64;
+        observe::fullness(self.setting, ratio);
+        if ratio >= 0.6 {
+            let message = format_args!(
+                "the memory store holds {:.0}% of its `{}`",
+                ratio * 100.0,
+                self.setting
+            );
+            self.filling.raise(time, message);
+        }
+    }
+}

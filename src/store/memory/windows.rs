@@ -1,0 +1,156 @@
+//! Rate-limit windows in memory. A caller's windows share a shard, so one lock decides them all.
+
+use hashbrown::HashTable;
+use parking_lot::{Mutex, MutexGuard};
+use smallvec::{SmallVec, smallvec};
+
+use super::{Budget, SHARDS, shard_of, shards};
+use crate::quota::{Standing, Window};
+use crate::store::{Charge, Standings};
+
+pub(super) struct Windows {
+    shards: Box<[Mutex<Shard>]>,
+    pub(super) budget: Budget,
+}
+
+#[derive(Default)]
+struct Shard {
+    table: HashTable<Entry>,
+    crowds: Vec<Crowd>,
+}
+
+struct Entry {
+    id: (u64, u64),
+    window: Window,
+}
+
+/// The newcomers to one limit who found the store full. Each window counts several of them
+/// together, which can refuse one early but never admits one too often.
+struct Crowd {
+    limit: u64,
+    windows: Box<[Window]>,
+}
+
+impl Crowd {
+    fn window(&mut self, id: (u64, u64)) -> &mut Window {
+        &mut self.windows[(id.0 % self.windows.len() as u64) as usize]
+    }
+}
+
+impl Windows {
+    pub(super) fn new(max_bytes: usize) -> Self {
+        Self { shards: shards(), budget: Budget::new("max_limit_bytes", max_bytes) }
+    }
+
+    #[inline]
+    pub(super) fn charge(&self, charges: &[Charge], now: u64) -> Standings {
+        let [first, rest @ ..] = charges else { return Standings::new() };
+        let home = shard_of(first.caller);
+        if rest.is_empty() {
+            return smallvec![self.apply(&mut self.shards[home].lock(), first, true, now)];
+        }
+        // Locking in order rules out a deadlock.
+        let mut places: SmallVec<[usize; 4]> =
+            charges.iter().map(|charge| shard_of(charge.caller)).collect();
+        places.sort_unstable();
+        places.dedup();
+        let mut locked: SmallVec<[MutexGuard<'_, Shard>; 4]> =
+            places.iter().map(|place| self.shards[*place].lock()).collect();
+        let place =
+            |charge: &Charge| places.partition_point(|place| *place < shard_of(charge.caller));
+        let admitted = charges.iter().all(|charge| {
+            self.with(&mut locked[place(charge)], charge, |window, _| {
+                window.admits(&charge.quota, charge.action, now)
+            })
+        });
+        charges
+            .iter()
+            .map(|charge| self.apply(&mut locked[place(charge)], charge, admitted, now))
+            .collect()
+    }
+
+    #[inline]
+    fn apply(&self, shard: &mut Shard, charge: &Charge, admitted: bool, now: u64) -> Standing {
+        self.with(shard, charge, |window, may_grow| {
+            window.apply_within(&charge.quota, charge.action, admitted, now, may_grow)
+        })
+    }
+
+    /// Callers' own windows may fill three quarters of the cap. The rest is for crowds.
+    #[inline]
+    fn has_room(&self, bytes: usize) -> bool {
+        self.budget.used() + bytes <= self.budget.max / 4 * 3
+    }
+
+    #[inline]
+    fn with<T>(
+        &self,
+        shard: &mut Shard,
+        charge: &Charge,
+        act: impl FnOnce(&mut Window, bool) -> T,
+    ) -> T {
+        let (low, high) = charge.caller.halves();
+        let id = (low ^ charge.window().wrapping_mul(0x9e37_79b9_7f4a_7c15), high);
+        let (window, is_own) = match shard.table.find_mut(id.0, |entry| entry.id == id) {
+            Some(entry) => (&mut entry.window, true),
+            None => self.admit(shard, id, charge.window()),
+        };
+        let before = window.heap_size();
+        let result = act(window, is_own && self.has_room(before));
+        self.budget.resize(before, window.heap_size());
+        result
+    }
+
+    /// Finds a newcomer a window, and says whether it is the newcomer's own.
+    fn admit<'a>(
+        &self,
+        shard: &'a mut Shard,
+        id: (u64, u64),
+        limit: u64,
+    ) -> (&'a mut Window, bool) {
+        let Shard { table, crowds } = shard;
+        let crowd = crowds.iter().position(|crowd| crowd.limit == limit);
+        let before = table.allocation_size();
+        if table.len() < table.capacity() || self.has_room(before.max(256)) {
+            // It may have been counted in a crowd, and takes that count along.
+            let window = crowd.map(|crowd| crowds[crowd].window(id).clone()).unwrap_or_default();
+            table.reserve(1, |entry| entry.id.0);
+            self.budget.resize(before, table.allocation_size());
+            let entry = table.insert_unique(id.0, Entry { id, window }, |entry| entry.id.0);
+            return (&mut entry.into_mut().window, true);
+        }
+        let crowd = crowd.unwrap_or_else(|| {
+            // Each crowd gets half of what is left of this shard's quarter.
+            let taken: usize = crowds.iter().map(|crowd| size_of_val(&*crowd.windows)).sum();
+            let len =
+                (self.budget.max / 4 / SHARDS).saturating_sub(taken) / 2 / size_of::<Window>();
+            let windows: Box<[Window]> = vec![Window::default(); len.max(1)].into();
+            self.budget.resize(0, size_of_val(&*windows));
+            crowds.push(Crowd { limit, windows });
+            crowds.len() - 1
+        });
+        (crowds[crowd].window(id), false)
+    }
+
+    /// Drops one shard's expired windows, and returns how many entries it visited.
+    pub(super) fn sweep(&self, shard: usize, now: u64) -> usize {
+        let Shard { table, crowds } = &mut *self.shards[shard].lock();
+        let (mut visited, mut before) = (table.len(), table.allocation_size());
+        table.retain(|entry| {
+            let is_live = entry.window.expires() > now;
+            before += if is_live { 0 } else { entry.window.heap_size() };
+            is_live
+        });
+        if table.len() <= table.capacity() / 4 {
+            table.shrink_to(table.len() * 2, |entry| entry.id.0);
+        }
+        crowds.retain(|crowd| {
+            let is_live = crowd.windows.iter().any(|window| window.expires() > now);
+            visited += crowd.windows.len();
+            before += if is_live { 0 } else { size_of_val(&*crowd.windows) };
+            is_live
+        });
+        self.budget.resize(before, table.allocation_size());
+        visited
+    }
+}

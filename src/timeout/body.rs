@@ -1,0 +1,161 @@
+//! Time limits on a body.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use http::HeaderMap;
+use http_body::{Frame, SizeHint};
+use pin_project_lite::pin_project;
+
+use crate::body::{Body, HttpBody};
+use crate::clock::{Sleep, Time, poll_lazily};
+use crate::config::{BoxError, ConfigError};
+use crate::refusal::{Reason, Refusal};
+use crate::wire::grpc::Dialect;
+
+/// How long a body may take. By default there is no limit, so event streams stay open.
+///
+/// A body that runs out of time fails with [`BodyTimedOut`]; it never just ends.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_steady::timeout::BodyTimeout;
+///
+/// let download = BodyTimeout::new().idle(Duration::from_secs(10)).total(Duration::from_mins(5));
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[must_use]
+pub struct BodyTimeout {
+    idle: Option<Duration>,
+    total: Option<Duration>,
+}
+
+impl BodyTimeout {
+    /// No limit.
+    pub const fn new() -> Self {
+        Self { idle: None, total: None }
+    }
+
+    /// The longest wait for the next piece. Time that the reader spends elsewhere does not count.
+    pub const fn idle(self, idle: Duration) -> Self {
+        Self { idle: Some(idle), ..self }
+    }
+
+    /// The longest that the whole body may take.
+    pub const fn total(self, total: Duration) -> Self {
+        Self { total: Some(total), ..self }
+    }
+
+    /// Shortens the total to `limit`.
+    pub(super) fn within(self, limit: Duration) -> Self {
+        self.total(self.total.map_or(limit, |total| total.min(limit)))
+    }
+
+    pub(super) fn check(&self, setting: &str) -> Result<(), ConfigError> {
+        [self.idle, self.total]
+            .into_iter()
+            .flatten()
+            .try_for_each(|limit| ConfigError::unless_positive(setting, limit))
+    }
+
+    /// Starts the limits on `body`. `grpc` is the dialect of a response, which ends with a status.
+    #[inline]
+    pub(super) fn apply<B: HttpBody>(
+        &self,
+        body: B,
+        time: &Time,
+        grpc: Option<Dialect>,
+    ) -> Body<B> {
+        if *self == Self::new() || body.is_end_stream() {
+            return Body::inner(body);
+        }
+        let due = self.total.map(|total| time.after(total));
+        let has_trailers = grpc == Some(Dialect::Native);
+        Body::boxed(Timed {
+            body: Some(body),
+            sleep: None,
+            time: time.clone(),
+            idle: self.idle,
+            due,
+            has_trailers,
+        })
+    }
+}
+
+/// The error of a body that ran past its [`BodyTimeout`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BodyTimedOut;
+
+impl fmt::Display for BodyTimedOut {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the body took too long")
+    }
+}
+
+impl std::error::Error for BodyTimedOut {}
+
+pin_project! {
+    struct Timed<B> {
+        // Dropped when time is up, which frees its connection.
+        #[pin]
+        body: Option<B>,
+        #[pin]
+        sleep: Option<Sleep>,
+        time: Time,
+        idle: Option<Duration>,
+        due: Option<Instant>,
+        has_trailers: bool,
+    }
+}
+
+impl<B: HttpBody> http_body::Body for Timed<B> {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let mut this = self.project();
+        let Some(mut body) = this.body.as_mut().as_pin_mut() else {
+            return Poll::Ready((!*this.has_trailers).then(|| Err(BodyTimedOut.into())));
+        };
+        if let Poll::Ready(frame) = body.as_mut().poll_frame(cx) {
+            // A body that is always ready would never reach the timer.
+            let goes_on =
+                matches!(&frame, Some(Ok(frame)) if frame.is_data()) && !body.is_end_stream();
+            if !(goes_on && this.due.is_some_and(|due| due <= this.time.now())) {
+                if this.idle.is_some() {
+                    this.sleep.set(None);
+                }
+                return Poll::Ready(frame.map(|frame| frame.map_err(Into::into)));
+            }
+        } else {
+            ready!(poll_lazily(this.sleep.as_mut(), cx, || {
+                let idle = this.time.after(this.idle.unwrap_or(Duration::MAX));
+                this.time.sleep_until(this.due.map_or(idle, |due| due.min(idle)))
+            }));
+        }
+        this.body.set(None);
+        crate::observe::count!("body_timeouts");
+        if !*this.has_trailers {
+            return Poll::Ready(Some(Err(BodyTimedOut.into())));
+        }
+        let (mut trailers, mut refusal) = (HeaderMap::new(), Refusal::from(Reason::Timeout));
+        refusal.detail = "The stream took too long.";
+        refusal.write_grpc(&mut trailers);
+        Poll::Ready(Some(Ok(Frame::trailers(trailers))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.as_ref().is_some_and(B::is_end_stream)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.as_ref().map(B::size_hint).unwrap_or_default()
+    }
+}

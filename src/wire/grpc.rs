@@ -1,0 +1,160 @@
+//! gRPC over HTTP/2 and gRPC-Web, as far as headers and message boundaries go.
+
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
+pub(crate) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
+pub(crate) const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+pub(crate) const DETAILS: HeaderName = HeaderName::from_static("grpc-status-details-bin");
+pub(crate) const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+pub(crate) const PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
+
+pub(crate) const INVALID_ARGUMENT: u8 = 3;
+pub(crate) const DEADLINE_EXCEEDED: u8 = 4;
+pub(crate) const RESOURCE_EXHAUSTED: u8 = 8;
+pub(crate) const FAILED_PRECONDITION: u8 = 9;
+pub(crate) const ABORTED: u8 = 10;
+pub(crate) const INTERNAL: u8 = 13;
+pub(crate) const UNAVAILABLE: u8 = 14;
+pub(crate) const UNAUTHENTICATED: u8 = 16;
+
+/// Which gRPC a request speaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Dialect {
+    Native,
+    Web,
+    WebText,
+}
+
+impl Dialect {
+    /// `None` for anything but gRPC.
+    #[inline]
+    pub(crate) fn of(headers: &HeaderMap) -> Option<Self> {
+        fn strip<'a>(text: &'a [u8], prefix: &str) -> Option<&'a [u8]> {
+            let (start, rest) = text.split_at_checked(prefix.len())?;
+            start.eq_ignore_ascii_case(prefix.as_bytes()).then_some(rest)
+        }
+        let rest = strip(headers.get(CONTENT_TYPE)?.as_bytes(), "application/grpc")?;
+        Some(match strip(rest, "-web") {
+            None => Self::Native,
+            Some(rest) if strip(rest, "-text").is_some() => Self::WebText,
+            Some(_) => Self::Web,
+        })
+    }
+
+    pub(crate) fn content_type(self) -> HeaderValue {
+        HeaderValue::from_static(match self {
+            Self::Native => "application/grpc",
+            Self::Web => "application/grpc-web+proto",
+            Self::WebText => "application/grpc-web-text+proto",
+        })
+    }
+}
+
+/// The `grpc-status` in headers or trailers. One that cannot be read is `UNKNOWN`.
+pub(crate) fn status(headers: &HeaderMap) -> Option<u8> {
+    let value = headers.get(STATUS)?;
+    Some(value.to_str().ok().and_then(|text| text.trim().parse().ok()).unwrap_or(2))
+}
+
+/// The HTTP status that `google/rpc/code.proto` gives for a code.
+pub(crate) fn http_status(code: u8) -> StatusCode {
+    const BY_CODE: [u16; 17] =
+        [200, 499, 500, 400, 504, 404, 409, 403, 429, 400, 409, 400, 501, 500, 503, 500, 401];
+    let status =
+        BY_CODE.get(usize::from(code)).and_then(|status| StatusCode::from_u16(*status).ok());
+    status.unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
+}
+
+/// The `grpc-timeout`: at most eight digits and a unit. A malformed one is ignored.
+pub(crate) fn timeout(headers: &HeaderMap) -> Option<Duration> {
+    let (unit, digits) = headers.get(TIMEOUT)?.as_bytes().split_last()?;
+    if digits.len() > 8 || !digits.iter().all(u8::is_ascii_digit) {
+        return None;
+    }
+    let from = match unit {
+        b'H' => Duration::from_hours,
+        b'M' => Duration::from_mins,
+        b'S' => Duration::from_secs,
+        b'm' => Duration::from_millis,
+        b'u' => Duration::from_micros,
+        b'n' => Duration::from_nanos,
+        _ => return None,
+    };
+    Some(from(str::from_utf8(digits).ok()?.parse().ok()?))
+}
+
+/// Writes a status, with the wait as pushback (gRFC A6) and as `google.rpc.RetryInfo`.
+pub(crate) fn write_status(
+    headers: &mut HeaderMap,
+    code: u8,
+    message: &str,
+    wait: Option<Duration>,
+) {
+    const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+    headers.insert(STATUS, u16::from(code).into());
+    if let Ok(message) = utf8_percent_encode(message, ESCAPED).to_string().try_into() {
+        headers.insert(MESSAGE, message);
+    }
+    let Some(wait) = wait else { return };
+    headers.insert(PUSHBACK, super::millis_up(wait).min(i32::MAX as u64).into());
+    let delay = [integer(1, wait.as_secs()), integer(2, wait.subsec_nanos().into())].concat();
+    let any =
+        [nested(1, b"type.googleapis.com/google.rpc.RetryInfo"), nested(2, &nested(1, &delay))]
+            .concat();
+    let status = [integer(1, code.into()), nested(2, message.as_bytes()), nested(3, &any)].concat();
+    if let Ok(details) = BASE64_STANDARD_NO_PAD.encode(status).try_into() {
+        headers.insert(DETAILS, details);
+    }
+}
+
+// Three fixed messages do not earn every user a protobuf dependency.
+fn integer(field: u8, value: u64) -> Vec<u8> {
+    tagged(field << 3, value)
+}
+
+fn nested(field: u8, bytes: &[u8]) -> Vec<u8> {
+    [&tagged(field << 3 | 2, bytes.len() as u64), bytes].concat()
+}
+
+fn tagged(tag: u8, mut varint: u64) -> Vec<u8> {
+    let mut bytes = vec![tag];
+    while varint >= 0x80 {
+        bytes.push(varint as u8 | 0x80);
+        varint >>= 7;
+    }
+    bytes.push(varint as u8);
+    bytes
+}
+
+/// Follows the length prefixes of a stream of messages.
+#[derive(Debug, Default)]
+pub(crate) struct Framing {
+    prefix: [u8; 5],
+    prefix_len: usize,
+    payload_left: usize,
+}
+
+impl Framing {
+    pub(crate) fn feed(&mut self, mut data: &[u8]) {
+        loop {
+            let skipped = self.payload_left.min(data.len());
+            self.payload_left -= skipped;
+            let [byte, rest @ ..] = &data[skipped..] else { return };
+            data = rest;
+            self.prefix[self.prefix_len] = *byte;
+            self.prefix_len = (self.prefix_len + 1) % self.prefix.len();
+            if let (0, [_compressed, length @ ..]) = (self.prefix_len, self.prefix) {
+                self.payload_left = u32::from_be_bytes(length) as usize;
+            }
+        }
+    }
+
+    pub(crate) fn is_between_messages(&self) -> bool {
+        self.prefix_len == 0 && self.payload_left == 0
+    }
+}

@@ -1,0 +1,56 @@
+//! How values are written in headers, in gRPC and in stores.
+
+pub(crate) mod forwarded;
+pub(crate) mod grpc;
+pub(crate) mod saved;
+
+use std::cell::RefCell;
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use http::{HeaderName, HeaderValue};
+
+pub(crate) const LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
+pub(crate) const REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
+pub(crate) const RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
+pub(crate) const RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");
+pub(crate) const RATELIMIT_POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
+pub(crate) const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
+pub(crate) const IDEMPOTENCY_STATUS: HeaderName = HeaderName::from_static("idempotency-status");
+pub(crate) const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
+
+/// Writes short-lived text into this thread's buffer, which is reused once its pieces are dropped.
+#[inline]
+pub(crate) fn scratch(write: impl FnOnce(&mut BytesMut)) -> Bytes {
+    thread_local!(static BUFFER: RefCell<BytesMut> = RefCell::new(BytesMut::new()));
+    BUFFER.with_borrow_mut(|buffer| {
+        if buffer.capacity() < 512 {
+            buffer.reserve(4096);
+        }
+        write(buffer);
+        buffer.split().freeze()
+    })
+}
+
+/// A number as a header value, without allocating.
+#[inline]
+pub(crate) fn number(number: u64) -> HeaderValue {
+    let digits =
+        scratch(|buffer| buffer.extend_from_slice(itoa::Buffer::new().format(number).as_bytes()));
+    HeaderValue::from_maybe_shared(digits).unwrap_or_else(|_| number.into())
+}
+
+/// Whole seconds, rounded up so that waiting them out is enough.
+#[inline]
+pub(crate) fn seconds_up(duration: Duration) -> u64 {
+    duration.as_secs().saturating_add((duration.subsec_nanos() > 0).into())
+}
+
+/// Whole milliseconds, rounded up.
+#[inline]
+pub(crate) fn millis_up(duration: Duration) -> u64 {
+    duration
+        .as_secs()
+        .saturating_mul(1000)
+        .saturating_add(duration.subsec_nanos().div_ceil(1_000_000).into())
+}

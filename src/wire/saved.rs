@@ -1,0 +1,125 @@
+//! The stored form of a response.
+//!
+//! Version 1 of the head: the byte 1, the status (`u16`), the headers, and the trailers if there
+//! are any. Each of the two is a count (`u32`) and then names and values, each after its length
+//! (`u32`). Numbers are big-endian.
+
+use std::fmt;
+
+use bytes::{Buf, BufMut, Bytes};
+use http::header::CONNECTION;
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
+
+const VERSION: u8 = 1;
+
+/// A body up to this size is copied, so that it cannot pin a larger buffer that it was cut from.
+const COPIED: usize = 16 * 1024;
+
+/// A response as a store keeps it: two opaque strings of bytes.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Saved {
+    /// The status, headers and trailers, in a versioned format.
+    pub head: Bytes,
+    /// The body.
+    pub body: Bytes,
+}
+
+impl Saved {
+    /// The bytes in both parts.
+    pub fn size(&self) -> usize {
+        self.head.len() + self.body.len()
+    }
+
+    /// Keeps all that a replay may repeat.
+    pub(crate) fn new(
+        status: StatusCode,
+        headers: &HeaderMap,
+        body: &Bytes,
+        trailers: Option<&HeaderMap>,
+    ) -> Self {
+        let sections = || [Some(headers), trailers].into_iter().flatten();
+        let field_size =
+            |(name, value): (&HeaderName, &HeaderValue)| 8 + name.as_str().len() + value.len();
+        let head_size = 3 + sections()
+            .map(|fields| 4 + fields.iter().map(field_size).sum::<usize>())
+            .sum::<usize>();
+        let is_copied = body.len() <= COPIED;
+        let mut bytes = Vec::with_capacity(head_size + if is_copied { body.len() } else { 0 });
+        bytes.put_u8(VERSION);
+        bytes.put_u16(status.as_u16());
+        for fields in sections() {
+            let (count_at, mut count) = (bytes.len(), 0u32);
+            bytes.put_u32(0);
+            for (name, value) in fields.iter().filter(|(name, _)| is_replayed(name, headers)) {
+                for part in [name.as_str().as_bytes(), value.as_bytes()] {
+                    bytes.put_u32(part.len() as u32);
+                    bytes.put_slice(part);
+                }
+                count += 1;
+            }
+            bytes[count_at..][..4].copy_from_slice(&count.to_be_bytes());
+        }
+        if !is_copied {
+            return Self { head: bytes.into(), body: body.clone() };
+        }
+        let head_len = bytes.len();
+        bytes.put_slice(body);
+        let mut body = Bytes::from(bytes);
+        Self { head: body.split_to(head_len), body }
+    }
+
+    /// The response and its trailers; `None` if damaged or of an unknown version.
+    pub(crate) fn open(self) -> Option<(Response<Bytes>, Option<HeaderMap>)> {
+        let mut rest = &self.head[..];
+        if rest.try_get_u8().ok()? != VERSION {
+            return None;
+        }
+        let mut response = Response::new(self.body);
+        *response.status_mut() = StatusCode::from_u16(rest.try_get_u16().ok()?).ok()?;
+        *response.headers_mut() = fields(&self.head, &mut rest)?;
+        let trailers = if rest.is_empty() { None } else { Some(fields(&self.head, &mut rest)?) };
+        rest.is_empty().then_some((response, trailers))
+    }
+}
+
+fn fields(head: &Bytes, rest: &mut &[u8]) -> Option<HeaderMap> {
+    fn part<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
+        let len = rest.try_get_u32().ok()? as usize;
+        rest.split_off(..len)
+    }
+    let mut fields = HeaderMap::new();
+    for _ in 0..rest.try_get_u32().ok()? {
+        let name = HeaderName::from_bytes(part(rest)?).ok()?;
+        let value = HeaderValue::from_maybe_shared(head.slice_ref(part(rest)?)).ok()?;
+        fields.try_append(name, value).ok()?;
+    }
+    Some(fields)
+}
+
+/// Not cookies, hop-by-hop fields (RFC 9110 §7.6.1), or a count that will be stale.
+fn is_replayed(name: &HeaderName, headers: &HeaderMap) -> bool {
+    let name = name.as_str();
+    let mut named_by_connection = headers
+        .get_all(CONNECTION)
+        .iter()
+        .flat_map(|line| line.as_bytes().split(|byte| *byte == b','));
+    !(matches!(
+        name,
+        "set-cookie"
+            | "connection"
+            | "proxy-connection"
+            | "keep-alive"
+            | "te"
+            | "transfer-encoding"
+            | "upgrade"
+    ) || name.starts_with("x-ratelimit-")
+        || name.starts_with("ratelimit")
+        || named_by_connection
+            .any(|listed| listed.trim_ascii().eq_ignore_ascii_case(name.as_bytes())))
+}
+
+impl fmt::Debug for Saved {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Saved").field("size", &self.size()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,66 @@
+//! The request that this thread is polling. Unlike a request extension it needs no allocation, and
+//! it reaches the clients that a handler calls.
+
+use std::cell::RefCell;
+use std::mem;
+use std::time::{Duration, Instant};
+
+use super::Stage;
+use crate::clock::Time;
+
+#[derive(Clone, Default)]
+pub(crate) struct Scope {
+    pub(crate) deadline: Option<Deadline>,
+    pub(crate) stage: Option<Stage>,
+}
+
+/// Starts when first asked for, so that a response that is ready at once reads no clock.
+#[derive(Clone)]
+pub(crate) struct Deadline {
+    pub(crate) time: Time,
+    due: Result<Instant, Duration>,
+}
+
+impl Deadline {
+    #[inline]
+    pub(crate) fn new(time: Time, limit: Duration) -> Self {
+        Self { time, due: Err(limit) }
+    }
+
+    #[inline]
+    pub(crate) fn due(&mut self) -> Instant {
+        let due = self.due.unwrap_or_else(|limit| self.time.after(limit));
+        self.due = Ok(due);
+        due
+    }
+
+    pub(crate) fn time_left(&mut self) -> Duration {
+        self.due().saturating_duration_since(self.time.now())
+    }
+}
+
+thread_local! {
+    static CURRENT: RefCell<Scope> = const { RefCell::new(Scope { deadline: None, stage: None }) };
+}
+
+impl Scope {
+    #[inline]
+    pub(crate) fn with_current<T>(read: impl FnOnce(&mut Self) -> T) -> T {
+        CURRENT.with_borrow_mut(read)
+    }
+
+    /// Makes this the current scope while `run` runs.
+    #[inline]
+    pub(crate) fn enter<T>(&mut self, run: impl FnOnce() -> T) -> T {
+        struct Leave<'a>(&'a mut Scope);
+        impl Drop for Leave<'_> {
+            #[inline]
+            fn drop(&mut self) {
+                Scope::with_current(|current| mem::swap(current, self.0));
+            }
+        }
+        Self::with_current(|current| mem::swap(current, self));
+        let _leave = Leave(self);
+        run()
+    }
+}

@@ -1,0 +1,186 @@
+//! Where one request stands towards its commit point. One lock orders the timeout, the hang-up and
+//! the commit, so exactly one of them comes first.
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use parking_lot::Mutex;
+
+use super::CommitError;
+use crate::refusal::{Refusal, Responder};
+use crate::store::{Bounded, Claim};
+
+#[derive(Clone, Default)]
+pub(crate) struct Stage(Arc<Mutex<State>>);
+
+#[derive(Default)]
+struct State {
+    phase: Phase,
+    keep: Keep,
+    /// The handler marks the commit point itself.
+    is_marked: bool,
+    /// An idempotency layer has taken this stage for a keyed request.
+    is_keyed: bool,
+    /// Nobody is waiting for the response any more.
+    is_detached: bool,
+    /// The key, from just before the store is asked for it until it is settled.
+    claim: Option<(Arc<Bounded>, Claim)>,
+    /// What an inner timeout wants said while the handler runs on.
+    answer: Option<Box<(Responder, Refusal)>>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Phase {
+    #[default]
+    Open,
+    /// The handler of a keyed request has started.
+    Started,
+    /// The handler is waiting for the store to confirm its commit.
+    Committing,
+    Committed,
+    /// The commit failed, so the handler has had no effect.
+    Refused,
+    Cancelled,
+}
+
+/// What to store of a keyed request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Keep {
+    #[default]
+    Response,
+    /// Only that it was done.
+    Fact,
+    Nothing,
+}
+
+/// What a timeout that fires may do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Expiry {
+    /// Answer: nothing has happened, and nothing will.
+    Cancelled,
+    /// Answer, but let the handler run on for its key.
+    RunsOn,
+    /// Nothing: the handler has committed.
+    Disarmed,
+}
+
+impl Stage {
+    pub(crate) fn mark(&self) {
+        self.0.lock().is_marked = true;
+    }
+
+    pub(crate) fn is_marked(&self) -> bool {
+        self.0.lock().is_marked
+    }
+
+    /// Takes the stage for a keyed request, unless another has it.
+    pub(crate) fn take_for_key(&self) -> bool {
+        let mut state = self.0.lock();
+        state.phase == Phase::Open && !std::mem::replace(&mut state.is_keyed, true)
+    }
+
+    pub(crate) fn is_keyed(&self) -> bool {
+        self.0.lock().is_keyed
+    }
+
+    pub(crate) fn hold(&self, claim: Option<(Arc<Bounded>, Claim)>) {
+        self.0.lock().claim = claim;
+    }
+
+    pub(crate) fn is_holding(&self) -> bool {
+        self.0.lock().claim.is_some()
+    }
+
+    /// The handler of a keyed request is about to start. False if it is too late.
+    pub(crate) fn start(&self) -> bool {
+        let mut state = self.0.lock();
+        if state.phase == Phase::Open {
+            state.phase = Phase::Started;
+        }
+        state.phase != Phase::Cancelled
+    }
+
+    /// Returns the claim that the store has yet to confirm, if there is one.
+    pub(super) fn commit(&self) -> Result<Option<(Arc<Bounded>, Claim)>, CommitError> {
+        let mut state = self.0.lock();
+        match state.phase {
+            Phase::Cancelled => return Err(CommitError::Cancelled),
+            _ if !state.is_marked => return Err(CommitError::NotMarked),
+            Phase::Committed => return Ok(None),
+            _ if state.claim.is_some() => state.phase = Phase::Committing,
+            _ => state.phase = Phase::Committed,
+        }
+        Ok(state.claim.clone())
+    }
+
+    pub(super) fn confirm(&self, is_confirmed: bool) {
+        let mut state = self.0.lock();
+        if state.phase != Phase::Committed {
+            state.phase = if is_confirmed { Phase::Committed } else { Phase::Refused };
+        }
+    }
+
+    pub(crate) fn expire(&self) -> Expiry {
+        let mut state = self.0.lock();
+        match state.phase {
+            Phase::Committing | Phase::Committed | Phase::Refused => Expiry::Disarmed,
+            Phase::Started if !state.is_marked => Expiry::RunsOn,
+            Phase::Open | Phase::Started | Phase::Cancelled => {
+                state.phase = Phase::Cancelled;
+                Expiry::Cancelled
+            }
+        }
+    }
+
+    /// The response's future was dropped. Returns whether the work must go on in a task.
+    pub(super) fn detach(&self) -> bool {
+        let mut state = self.0.lock();
+        state.is_detached = true;
+        let goes_on = state.claim.is_some() || state.phase == Phase::Committed;
+        if !goes_on {
+            state.phase = Phase::Cancelled;
+        }
+        goes_on
+    }
+
+    pub(crate) fn is_detached(&self) -> bool {
+        self.0.lock().is_detached
+    }
+
+    pub(crate) fn is_cancelled(&self) -> bool {
+        self.0.lock().phase == Phase::Cancelled
+    }
+
+    pub(crate) fn is_committed(&self) -> bool {
+        self.0.lock().phase == Phase::Committed
+    }
+
+    /// Whether no timeout can end the handler any more, so that its own calls should not hurry.
+    pub(super) fn is_past_deadlines(&self) -> bool {
+        let state = self.0.lock();
+        state.phase == Phase::Committed || (state.is_detached && !state.is_marked)
+    }
+
+    pub(super) fn keep(&self, keep: Keep) {
+        self.0.lock().keep = keep;
+    }
+
+    pub(crate) fn kept(&self) -> Keep {
+        let state = self.0.lock();
+        if matches!(state.phase, Phase::Cancelled | Phase::Refused) {
+            Keep::Nothing
+        } else {
+            state.keep
+        }
+    }
+
+    /// Leaves a timeout's refusal for the idempotency layer outside it to send.
+    pub(crate) fn answer(&self, responder: Responder, refusal: Refusal, waker: &Waker) {
+        self.0.lock().answer = Some(Box::new((responder, refusal)));
+        waker.wake_by_ref();
+    }
+
+    pub(crate) fn take_answer(&self) -> Option<Box<(Responder, Refusal)>> {
+        self.0.lock().answer.take()
+    }
+}
