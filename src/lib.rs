@@ -12,6 +12,7 @@ mod quota;
 mod ready;
 mod refusal;
 mod route;
+mod setup;
 mod wire;
 mod work;
 
@@ -22,16 +23,22 @@ pub mod idempotency;
 pub mod rate_limit;
 pub mod timeout;
 
+pub mod stack;
+
 pub use body::{Body, HttpBody};
 pub use caller::{Caller, Proxies};
 pub use clock::{Clock, ManualClock, SystemClock};
 pub use config::ConfigError;
 pub use head::Head;
 pub use idempotency::IdempotencyLayer;
+pub use idempotency::server::KeyPolicy;
 pub use quota::{Algorithm, Quota};
 pub use rate_limit::{Limit, RateLimitLayer};
+pub use ready::Inner;
 pub use refusal::{Reason, Refusal, Renderer};
 pub use route::Route;
+pub use stack::server::ServerStack;
 pub use store::Store;
 pub use timeout::TimeoutLayer;
+pub use timeout::server::TimeoutPolicy;
 pub use work::{CommitError, Work};

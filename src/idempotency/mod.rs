@@ -1,5 +1,7 @@
 //! Idempotency keys: honoured on a server, sent by a client.
 
+pub mod server;
+
 use std::sync::Arc;
 
 /// Makes a request safe to repeat.

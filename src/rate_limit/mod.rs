@@ -2,6 +2,7 @@
 
 mod counter;
 mod limit;
+pub mod server;
 
 use std::sync::Arc;
 

@@ -100,6 +100,12 @@ impl From<Reason> for Refusal {
 }
 
 impl Refusal {
+    /// A handler was cut off with no commit point to say how far it came.
+    pub(crate) fn cut_off(status: StatusCode) -> Self {
+        let detail = "The request took too long and was cancelled. Its outcome is unknown.";
+        Self { status, detail, ..Reason::Timeout.into() }
+    }
+
     /// What kind of refusal this is.
     pub fn reason(&self) -> Reason {
         self.reason

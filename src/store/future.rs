@@ -39,6 +39,17 @@ impl<T> StoreFuture<T> {
             State::Boxed(_) => None,
         }
     }
+
+    /// Lets the operation finish unobserved.
+    pub(crate) fn detach(self)
+    where
+        T: Send + 'static,
+    {
+        if let (State::Boxed(future), Ok(runtime)) = (self.0, tokio::runtime::Handle::try_current())
+        {
+            runtime.spawn(future);
+        }
+    }
 }
 
 impl<T> Unpin for StoreFuture<T> {}
@@ -60,7 +71,7 @@ impl<T> Future for StoreFuture<T> {
 pub(crate) struct Bounded {
     pub(crate) store: Arc<dyn Store>,
     pub(crate) time: Time,
-    timeout: Duration,
+    pub(crate) timeout: Duration,
     failure: Arc<Warning>,
 }
 

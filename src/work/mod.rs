@@ -1,13 +1,15 @@
 //! The commit point and the deadline: what a handler, the timeout and the idempotency key share.
 
-mod detach;
+mod background;
+mod durable;
 mod scope;
 mod stage;
 
 use std::fmt;
 use std::time::{Duration, Instant};
 
-pub(crate) use self::detach::{Background, Durable};
+pub(crate) use self::background::Background;
+pub(crate) use self::durable::{Durability, Durable};
 pub(crate) use self::scope::{Deadline, Scope};
 pub(crate) use self::stage::{Expiry, Keep, Stage};
 use crate::clock::Time;

@@ -6,12 +6,14 @@ use std::mem;
 use std::time::{Duration, Instant};
 
 use super::Stage;
-use crate::clock::Time;
+use crate::clock::{Sleep, Time};
 
 #[derive(Clone, Default)]
 pub(crate) struct Scope {
     pub(crate) deadline: Option<Deadline>,
     pub(crate) stage: Option<Stage>,
+    /// An idempotency layer outside this scope is running the request for its key.
+    pub(crate) is_under_key: bool,
 }
 
 /// Starts when first asked for, so that a response that is ready at once reads no clock.
@@ -34,13 +36,19 @@ impl Deadline {
         due
     }
 
+    #[inline]
+    pub(crate) fn sleep(&mut self) -> Sleep {
+        let due = self.due();
+        self.time.sleep_until(due)
+    }
+
     pub(crate) fn time_left(&mut self) -> Duration {
         self.due().saturating_duration_since(self.time.now())
     }
 }
 
 thread_local! {
-    static CURRENT: RefCell<Scope> = const { RefCell::new(Scope { deadline: None, stage: None }) };
+    static CURRENT: RefCell<Scope> = const { RefCell::new(Scope { deadline: None, stage: None, is_under_key: false }) };
 }
 
 impl Scope {
@@ -59,8 +67,33 @@ impl Scope {
                 Scope::with_current(|current| mem::swap(current, self.0));
             }
         }
-        Self::with_current(|current| mem::swap(current, self));
+        Self::with_current(|current| {
+            if current.is_request() {
+                self.inherit(current);
+            }
+            mem::swap(current, self);
+        });
         let _leave = Leave(self);
         run()
+    }
+
+    /// False of the scope that a thread has between requests.
+    #[inline]
+    pub(crate) fn is_request(&self) -> bool {
+        self.deadline.is_some() || self.stage.is_some()
+    }
+
+    fn inherit(&mut self, outer: &mut Self) {
+        self.is_under_key |= outer.is_under_key;
+        if self.stage.is_none() {
+            self.stage.clone_from(&outer.stage);
+        }
+        if let Some(outer) = &mut outer.deadline
+            && self.deadline.as_mut().is_none_or(|own| outer.due() < own.due())
+        {
+            // Started first, or the copy would start later than the original.
+            outer.due();
+            self.deadline = Some(outer.clone());
+        }
     }
 }

@@ -2,7 +2,6 @@
 //! the commit, so exactly one of them comes first.
 
 use std::sync::Arc;
-use std::task::Waker;
 
 use parking_lot::Mutex;
 
@@ -74,7 +73,7 @@ impl Stage {
     }
 
     /// Takes the stage for a keyed request, unless another has it.
-    pub(crate) fn take_for_key(&self) -> bool {
+    pub(super) fn take_for_key(&self) -> bool {
         let mut state = self.0.lock();
         state.phase == Phase::Open && !std::mem::replace(&mut state.is_keyed, true)
     }
@@ -175,9 +174,8 @@ impl Stage {
     }
 
     /// Leaves a timeout's refusal for the idempotency layer outside it to send.
-    pub(crate) fn answer(&self, responder: Responder, refusal: Refusal, waker: &Waker) {
+    pub(crate) fn answer(&self, responder: Responder, refusal: Refusal) {
         self.0.lock().answer = Some(Box::new((responder, refusal)));
-        waker.wake_by_ref();
     }
 
     pub(crate) fn take_answer(&self) -> Option<Box<(Responder, Refusal)>> {

@@ -1,0 +1,135 @@
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use serde_json::value::RawValue;
+use smallvec::SmallVec;
+use twox_hash::XxHash3_128;
+
+use crate::config::opaque_debug;
+use crate::head::Head;
+use crate::store::Id;
+
+/// What makes a repeated key's request the same as the first. Method and path always count.
+///
+/// ```
+/// use tower_steady::KeyPolicy;
+/// use tower_steady::idempotency::server::Fingerprint;
+///
+/// let policy = KeyPolicy::optional().fingerprint(Fingerprint::json());
+/// ```
+#[derive(Clone)]
+pub struct Fingerprint(Kind);
+
+#[derive(Clone)]
+enum Kind {
+    Exact,
+    Json,
+    Custom(Arc<CustomFn>),
+}
+
+type CustomFn = dyn Fn(Head<'_>, &[u8]) -> u128 + Send + Sync;
+
+opaque_debug!(Fingerprint);
+
+/// Each level of JSON is read again, so anything deeper is compared byte for byte.
+const MAX_DEPTH: usize = 16;
+
+impl Fingerprint {
+    /// The query, the content type and encoding, and the body's bytes.
+    ///
+    /// The order of differently named parameters and the spelling of escapes make no difference.
+    pub fn exact() -> Self {
+        Self(Kind::Exact)
+    }
+
+    /// Like [`exact`](Self::exact), but in a JSON body the order of fields, white space and the
+    /// escapes in strings make no difference, to a depth of 16. Numbers are compared as written.
+    pub fn json() -> Self {
+        Self(Kind::Json)
+    }
+
+    /// Compares whatever `essence` makes of the request and its body.
+    pub fn from_fn<T: AsRef<[u8]>>(
+        essence: impl Fn(Head<'_>, &[u8]) -> T + Send + Sync + 'static,
+    ) -> Self {
+        Self(Kind::Custom(Arc::new(move |request, body| {
+            XxHash3_128::oneshot(essence(request, body).as_ref())
+        })))
+    }
+
+    /// A fast hash will do, as a request is only ever compared with one from the same caller.
+    pub(super) fn of(&self, request: Head<'_>, body: &[u8]) -> Id {
+        let mut parts = Parts::default();
+        parts.add(request.method.as_str().as_bytes());
+        parts.add(request.full_path().as_bytes());
+        let body = match &self.0 {
+            Kind::Custom(essence) => essence(request, body),
+            kind => {
+                parts.add_description(request);
+                let value =
+                    matches!(kind, Kind::Json).then(|| serde_json::from_slice(body).ok()).flatten();
+                value.and_then(|value| json(value, 0)).unwrap_or_else(|| XxHash3_128::oneshot(body))
+            }
+        };
+        parts.add(&body.to_le_bytes());
+        Id(parts.hash().to_le_bytes())
+    }
+}
+
+/// Strings of bytes, each after its length so that none can run into the next.
+#[derive(Default)]
+struct Parts(SmallVec<[u8; 256]>);
+
+impl Parts {
+    #[inline]
+    fn add(&mut self, part: &[u8]) {
+        self.0.extend_from_slice(&(part.len() as u32).to_le_bytes());
+        self.0.extend_from_slice(part);
+    }
+
+    fn add_description(&mut self, request: Head<'_>) {
+        for name in [CONTENT_TYPE, CONTENT_ENCODING] {
+            // Case, spaces and quotes mean nothing here, and no header value holds a NUL.
+            let value = request.headers.get(name).map_or(&[][..], |value| value.as_bytes());
+            self.0.extend(
+                value.iter().filter(|byte| !b" \t\"".contains(byte)).map(u8::to_ascii_lowercase),
+            );
+            self.0.push(0);
+        }
+        if request.uri.query().is_some() {
+            let mut query: SmallVec<[_; 8]> = request.query().collect();
+            query.sort_by(|(left, _), (right, _)| left.cmp(right));
+            for (name, value) in &query {
+                self.add(name);
+                self.add(value);
+            }
+        }
+    }
+
+    fn hash(&self) -> u128 {
+        XxHash3_128::oneshot(&self.0)
+    }
+}
+
+/// Works on raw values, since parsing would round two long numbers to the same float.
+fn json(value: &RawValue, depth: usize) -> Option<u128> {
+    let (text, mut parts) = (value.get(), Parts::default());
+    parts.add(text.as_bytes().get(..1)?);
+    match text.as_bytes()[0] {
+        b'{' if depth < MAX_DEPTH => {
+            for (name, value) in serde_json::from_str::<BTreeMap<String, &RawValue>>(text).ok()? {
+                parts.add(name.as_bytes());
+                parts.add(&json(value, depth + 1)?.to_le_bytes());
+            }
+        }
+        b'[' if depth < MAX_DEPTH => {
+            for value in serde_json::from_str::<Vec<&RawValue>>(text).ok()? {
+                parts.add(&json(value, depth + 1)?.to_le_bytes());
+            }
+        }
+        b'"' => parts.add(serde_json::from_str::<String>(text).ok()?.as_bytes()),
+        _ => parts.add(text.as_bytes()),
+    }
+    Some(parts.hash())
+}

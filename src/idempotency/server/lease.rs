@@ -1,0 +1,183 @@
+//! Owning a key: claiming it, renewing it and settling it.
+
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use super::Server;
+use crate::clock::poll_lazily;
+use crate::observe;
+use crate::store::{Change, Claim, Record, StoreError, StoreFuture};
+use crate::work::{Keep, Stage};
+
+/// A key that this request holds, or may hold.
+///
+/// If it is dropped unsettled, as by a panic, it settles the key itself.
+pub(super) struct Lease {
+    pub(super) server: Arc<Server>,
+    pub(super) stage: Stage,
+    claim: Claim,
+    standing: Standing,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Standing {
+    /// The store has been asked and has not answered, so the claim may yet arrive.
+    Doubtful,
+    Held,
+    /// The handler has started.
+    InUse,
+    Gone,
+}
+
+/// Why [`Lease::keep_during`] gave up.
+pub(super) enum Cut {
+    Cancelled,
+    TooLong,
+}
+
+impl Lease {
+    pub(super) fn new(server: Arc<Server>, stage: Stage, claim: Claim) -> Self {
+        Self { server, stage, claim, standing: Standing::Gone }
+    }
+
+    /// Tries for the key, and returns the record that holds it if it is taken.
+    pub(super) async fn claim(&mut self) -> Result<Option<Record>, StoreError> {
+        let store = &self.server.store;
+        // From here a hang-up no longer drops this request, which would lose the store's answer.
+        self.stage.hold(Some((store.clone(), self.claim)));
+        self.standing = Standing::Doubtful;
+        let answer = store.run("claim", store.store.claim(&self.claim)).await;
+        match &answer {
+            Ok(None) => self.standing = Standing::Held,
+            Err(error) if !error.is_full() => {}
+            _ => self.let_go(),
+        }
+        answer
+    }
+
+    /// Notes that the handler is about to start. False if a timeout came first.
+    pub(super) fn start(&mut self) -> bool {
+        self.standing = Standing::InUse;
+        self.stage.start()
+    }
+
+    /// Renews the lease while `work` runs.
+    pub(super) async fn keep_during<F: Future>(
+        &self,
+        mut work: Pin<&mut F>,
+    ) -> Result<F::Output, Cut> {
+        let mut renewals = pin!(None);
+        poll_fn(|cx| {
+            if self.stage.is_cancelled() {
+                return Poll::Ready(Err(Cut::Cancelled));
+            }
+            if let Poll::Ready(output) = work.as_mut().poll(cx) {
+                return Poll::Ready(Ok(output));
+            }
+            let start = || {
+                Box::pin(
+                    self.server.store.time.timeout(self.server.durability.run_time(), self.renew()),
+                )
+            };
+            poll_lazily(renewals.as_mut(), cx, start).map(|_| Err(Cut::TooLong))
+        })
+        .await
+    }
+
+    /// Never ends. A lost lease needs no action here: the store refuses the commit and the result.
+    async fn renew(&self) {
+        let store = &self.server.store;
+        let mut next = store.time.after(self.claim.lease / 3);
+        loop {
+            store.time.sleep_until(next).await;
+            next = store.time.after(self.claim.lease / 3);
+            let _ = store.run("update", store.store.update(&self.claim, Change::Renew)).await;
+        }
+    }
+
+    /// What to make of the key when the handler gives no response.
+    pub(super) fn without_response(&self) -> Change {
+        if self.standing == Standing::InUse && self.stage.kept() != Keep::Nothing {
+            Change::Abandon
+        } else {
+            Change::Release
+        }
+    }
+
+    /// Makes the last change. If the store fails, a task keeps trying.
+    pub(super) async fn settle(&mut self, change: Change) {
+        let store = &self.server.store;
+        let started = store.store.update(&self.claim, change.clone());
+        self.standing = Standing::Gone;
+        match store.run("update", started).await {
+            Ok(is_ours) => self.server.settled(&self.claim, &change, is_ours),
+            Err(_) => self.insist(change, None, false),
+        }
+        self.let_go();
+    }
+
+    fn let_go(&mut self) {
+        self.standing = Standing::Gone;
+        self.stage.hold(None);
+    }
+
+    /// Repeats `change` for as long as the lease would last. Every change is safe to repeat.
+    fn insist(
+        &self,
+        change: Change,
+        mut started: Option<StoreFuture<bool>>,
+        mut may_be_early: bool,
+    ) {
+        let (server, claim) = (self.server.clone(), self.claim);
+        self.server.durability.background.spawn(async move {
+            let store = &server.store;
+            let (give_up, mut pause) = (store.time.after(claim.lease), Duration::from_millis(50));
+            loop {
+                let attempt =
+                    started.take().unwrap_or_else(|| store.store.update(&claim, change.clone()));
+                match store.run("update", attempt).await {
+                    // The release may have overtaken the claim that it is meant to undo.
+                    Ok(false) if std::mem::take(&mut may_be_early) => pause = store.timeout,
+                    Ok(is_ours) => return server.settled(&claim, &change, is_ours),
+                    Err(_) if store.time.now() >= give_up => {
+                        return server.settled(&claim, &change, false);
+                    }
+                    Err(_) => pause = pause.saturating_mul(2).min(claim.lease / 8),
+                }
+                store.time.sleep(pause).await;
+            }
+        });
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if self.standing == Standing::Gone {
+            return;
+        }
+        let (change, is_doubtful) = (self.without_response(), self.standing == Standing::Doubtful);
+        let mut started = self.server.store.store.update(&self.claim, change.clone());
+        match started.now() {
+            Some(Ok(is_ours)) => self.server.settled(&self.claim, &change, is_ours),
+            Some(Err(_)) => self.insist(change, None, is_doubtful),
+            None => self.insist(change, Some(started), is_doubtful),
+        }
+        self.let_go();
+    }
+}
+
+impl Server {
+    fn settled(&self, claim: &Claim, change: &Change, is_ours: bool) {
+        self.waiters.wake(&claim.key);
+        if !is_ours && matches!(change, Change::Finish(_)) {
+            observe::count!("lost_results");
+            self.trouble.raise(
+                &self.store.time,
+                "a keyed request finished, but its result could not be stored",
+            );
+        }
+    }
+}

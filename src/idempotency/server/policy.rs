@@ -1,0 +1,220 @@
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::request::Parts;
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
+
+use super::Fingerprint;
+use crate::config::{BoxFuture, ConfigError, opaque_debug};
+use crate::refusal::{Reason, Refusal};
+use crate::wire;
+
+type Rewrite = dyn Fn(Response<Bytes>, Parts) -> BoxFuture<Response<Bytes>> + Send + Sync;
+
+/// How the idempotency keys of one route behave.
+///
+/// ```
+/// use http::StatusCode;
+/// use tower_steady::{KeyPolicy, Reason};
+///
+/// let reads = KeyPolicy::optional().binds(|status| status.is_success()).wait_for_first();
+/// let writes = KeyPolicy::required().status(Reason::KeyMissing, StatusCode::PRECONDITION_REQUIRED);
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct KeyPolicy {
+    is_required: bool,
+    ignores_malformed: bool,
+    pub(super) waits: bool,
+    header: HeaderName,
+    grammar: Option<Arc<dyn Fn(&str) -> bool + Send + Sync>>,
+    pub(super) binds: fn(StatusCode) -> bool,
+    statuses: Vec<(Reason, StatusCode)>,
+    pub(super) ttl: Duration,
+    marker: Marker,
+    pub(super) fingerprint: Fingerprint,
+    pub(super) on_replay: Option<Arc<Rewrite>>,
+    pub(super) max_request_bytes: usize,
+    pub(super) max_response_bytes: usize,
+}
+
+opaque_debug!(KeyPolicy);
+
+/// The header that tells a replay from a first response.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Marker {
+    /// `created` on the first response and `replayed` on each repeat.
+    Status(HeaderName),
+    /// `true` on each repeat, as in `Idempotent-Replayed: true`.
+    Flag(HeaderName),
+}
+
+const MAX_KEY_LEN: usize = 255;
+
+impl KeyPolicy {
+    /// A request without a key runs as usual.
+    pub fn optional() -> Self {
+        Self {
+            is_required: false,
+            ignores_malformed: false,
+            waits: false,
+            header: wire::IDEMPOTENCY_KEY,
+            grammar: None,
+            binds: |status| !matches!(status.as_u16(), 401 | 403 | 429),
+            statuses: Vec::new(),
+            ttl: Duration::from_hours(24),
+            marker: Marker::Status(wire::IDEMPOTENCY_STATUS),
+            fingerprint: Fingerprint::exact(),
+            on_replay: None,
+            max_request_bytes: 16 << 20,
+            max_response_bytes: 16 << 20,
+        }
+    }
+
+    /// A request without a key is refused with 400.
+    pub fn required() -> Self {
+        Self { is_required: true, ..Self::optional() }
+    }
+
+    /// The header that carries the key: `Idempotency-Key`.
+    pub fn header(self, header: HeaderName) -> Self {
+        Self { header, ..self }
+    }
+
+    /// Narrows which keys are well formed. Any key has 1 to 255 printable ASCII characters, and may
+    /// come in quotes, which are no part of it.
+    pub fn grammar(self, is_valid: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
+        Self { grammar: Some(Arc::new(is_valid)), ..self }
+    }
+
+    /// Treats a malformed key as none, instead of refusing it with 400. Its retries then run again.
+    pub fn ignore_malformed(self) -> Self {
+        Self { ignores_malformed: true, ..self }
+    }
+
+    /// Which statuses bind the key to their response; any other frees it. By default, all but 401,
+    /// 403 and 429. A gRPC status is judged by its HTTP equivalent.
+    ///
+    /// A handler that has called [`Work::commit`](crate::Work::commit) binds its key regardless.
+    pub fn binds(self, binds: fn(StatusCode) -> bool) -> Self {
+        Self { binds, ..self }
+    }
+
+    /// Answers one kind of refusal with another status.
+    pub fn status(mut self, reason: Reason, status: StatusCode) -> Self {
+        self.statuses.push((reason, status));
+        self
+    }
+
+    /// Makes a duplicate wait for the first request and replay it, instead of refusing it with 409.
+    pub fn wait_for_first(self) -> Self {
+        Self { waits: true, ..self }
+    }
+
+    /// How long a key holds once its request is done: 24 hours.
+    pub fn ttl(self, ttl: Duration) -> Self {
+        Self { ttl, ..self }
+    }
+
+    /// How a replay is marked: `Idempotency-Status`.
+    pub fn marker(self, marker: Marker) -> Self {
+        Self { marker, ..self }
+    }
+
+    /// What makes two requests the same: [`Fingerprint::exact`].
+    pub fn fingerprint(self, fingerprint: Fingerprint) -> Self {
+        Self { fingerprint, ..self }
+    }
+
+    /// Rewrites each replay, given the repeated request: to show a cost of zero, say, or today's
+    /// balance. The layer corrects `Content-Length`.
+    pub fn on_replay<F>(
+        self,
+        rewrite: impl Fn(Response<Bytes>, Parts) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Response<Bytes>> + Send + 'static,
+    {
+        Self {
+            on_replay: Some(Arc::new(move |response, request| {
+                Box::pin(rewrite(response, request))
+            })),
+            ..self
+        }
+    }
+
+    /// The largest body of a keyed request: 16 MiB. A larger one is refused with 413.
+    pub fn max_request_bytes(self, max_request_bytes: usize) -> Self {
+        Self { max_request_bytes, ..self }
+    }
+
+    /// The largest response body that is stored: 16 MiB. A larger one reaches the first caller
+    /// whole, and a repeat gets 409.
+    pub fn max_response_bytes(self, max_response_bytes: usize) -> Self {
+        Self { max_response_bytes, ..self }
+    }
+
+    pub(super) fn check(self) -> Result<Arc<Self>, ConfigError> {
+        ConfigError::unless_positive("ttl", self.ttl)?;
+        if let Some((_, status)) = self.statuses.iter().find(|(_, status)| status.as_u16() < 400) {
+            return Err(ConfigError::new(
+                "status",
+                format_args!("a refusal cannot be a {}", status.as_u16()),
+            ));
+        }
+        Ok(Arc::new(self))
+    }
+
+    /// The request's key, if it has one that counts.
+    #[inline]
+    pub(super) fn key<'a>(&self, headers: &'a HeaderMap) -> Result<Option<Cow<'a, str>>, Reason> {
+        let mut keys =
+            headers.get_all(&self.header).into_iter().map(|value| parse_key(value.as_bytes()));
+        let is_valid =
+            |key: &Cow<'_, str>| self.grammar.as_ref().is_none_or(|is_valid| is_valid(key));
+        match keys.next() {
+            Some(Some(key)) if is_valid(&key) && keys.all(|other| other.as_ref() == Some(&key)) => {
+                Ok(Some(key))
+            }
+            Some(_) if !self.ignores_malformed => Err(Reason::KeyMalformed),
+            _ if self.is_required => Err(Reason::KeyMissing),
+            _ => Ok(None),
+        }
+    }
+
+    pub(super) fn refusal(&self, refusal: impl Into<Refusal>) -> Refusal {
+        let mut refusal = refusal.into();
+        if let Some((_, status)) =
+            self.statuses.iter().rfind(|(reason, _)| *reason == refusal.reason())
+        {
+            refusal.status = *status;
+        }
+        refusal
+    }
+
+    pub(super) fn mark(&self, headers: &mut HeaderMap, is_replay: bool) {
+        let (name, value) = match (&self.marker, is_replay) {
+            (Marker::Status(name), false) => (name, const { HeaderValue::from_static("created") }),
+            (Marker::Status(name), true) => (name, const { HeaderValue::from_static("replayed") }),
+            (Marker::Flag(name), true) => (name, const { HeaderValue::from_static("true") }),
+            (Marker::Flag(_), false) => return,
+        };
+        // A map that is full to its limit is left as it is.
+        let _ = headers.try_insert(name, value);
+    }
+}
+
+/// The draft asks for a quoted structured string, and most clients send the key bare.
+pub(super) fn parse_key(value: &[u8]) -> Option<Cow<'_, str>> {
+    let value = value.trim_ascii();
+    let key = if value.starts_with(b"\"") {
+        let item: sfv::Item = sfv::Parser::new(value).parse().ok()?;
+        Cow::Owned(item.bare_item.as_string()?.as_str().to_owned())
+    } else {
+        Cow::Borrowed(str::from_utf8(value).ok()?)
+    };
+    let is_printable = key.bytes().fold(true, |all, byte| all & matches!(byte, b' '..=b'~'));
+    (is_printable && (1..=MAX_KEY_LEN).contains(&key.len())).then_some(key)
+}

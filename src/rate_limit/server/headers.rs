@@ -1,0 +1,230 @@
+use std::fmt::Write;
+use std::time::{Duration, Instant};
+
+use http::header::{Entry, RETRY_AFTER};
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+use super::verdict::Tally;
+use crate::clock::Time;
+use crate::refusal::Refusal;
+use crate::wire::{self, millis_up, seconds_up};
+
+/// Which headers report the quota.
+///
+/// By default every response has `X-RateLimit-Limit`, `-Remaining` and `-Reset` (Unix seconds) for
+/// the tightest limit. A refusal that waiting can cure always has `Retry-After`.
+///
+/// ```
+/// use tower_steady::rate_limit::server::{LimitHeaders, Reset, When};
+///
+/// let in_millis = LimitHeaders::default().reset(When::Always, Reset::UnixMillis);
+/// let ietf_only = LimitHeaders::none().ietf(When::Always);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct LimitHeaders {
+    counts: When,
+    reset: When,
+    format: Reset,
+    ietf: When,
+    always_retry_after: bool,
+    first_limit: bool,
+}
+
+/// On which responses a header is sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum When {
+    /// On none.
+    Never,
+    /// On the layer's own 429.
+    Refused,
+    /// On every response to a limited request.
+    Always,
+}
+
+/// How `X-RateLimit-Reset` is written. Each form is rounded up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reset {
+    /// Seconds since 1970.
+    UnixSeconds,
+    /// Milliseconds since 1970.
+    UnixMillis,
+    /// Seconds from now.
+    DeltaSeconds,
+}
+
+impl Default for LimitHeaders {
+    fn default() -> Self {
+        Self { counts: When::Always, reset: When::Always, ..Self::none() }
+    }
+}
+
+impl LimitHeaders {
+    /// Every header that the layer can send, for `CorsLayer::expose_headers`.
+    pub const NAMES: [HeaderName; 6] = [
+        wire::LIMIT,
+        wire::REMAINING,
+        wire::RESET,
+        wire::RATELIMIT,
+        wire::RATELIMIT_POLICY,
+        RETRY_AFTER,
+    ];
+
+    /// Only `Retry-After`, on a refusal.
+    pub const fn none() -> Self {
+        let never = When::Never;
+        Self {
+            counts: never,
+            reset: never,
+            format: Reset::UnixSeconds,
+            ietf: never,
+            always_retry_after: false,
+            first_limit: false,
+        }
+    }
+
+    /// When to send `X-RateLimit-Limit` and `X-RateLimit-Remaining`.
+    pub const fn counts(self, when: When) -> Self {
+        Self { counts: when, ..self }
+    }
+
+    /// When and how to send `X-RateLimit-Reset`: the moment at which the oldest counted request
+    /// leaves the window or, on a refusal, at which the request would pass.
+    pub const fn reset(self, when: When, format: Reset) -> Self {
+        Self { reset: when, format, ..self }
+    }
+
+    /// When to send the IETF's `RateLimit` and `RateLimit-Policy`, with an item for each limit.
+    /// Items carry both `r` and `t` (drafts 8 to 11) and `a` and `w` (draft 12).
+    pub const fn ietf(self, when: When) -> Self {
+        Self { ietf: when, ..self }
+    }
+
+    /// Sends the time until the reset as `Retry-After` on every response that has none of its own.
+    pub const fn always_retry_after(self) -> Self {
+        Self { always_retry_after: true, ..self }
+    }
+
+    /// Makes `X-RateLimit-Limit` the route's first limit instead of the tightest.
+    pub const fn first_limit(self) -> Self {
+        Self { first_limit: true, ..self }
+    }
+
+    #[inline]
+    pub(super) fn report(
+        &self,
+        tally: Tally<'_>,
+        refusal: Option<&Refusal>,
+        time: &Time,
+    ) -> Report {
+        let is_due = |when| when == When::Always || (when == When::Refused && refusal.is_some());
+        let mut report =
+            Report { ietf: is_due(self.ietf).then(|| ietf(tally)).flatten(), ..Report::default() };
+        let Some(tightest) = tally.tightest() else { return report };
+        if is_due(self.counts) {
+            let named = tally.windowed().next().filter(|_| self.first_limit).unwrap_or(tightest);
+            let remaining = tally.windowed().map(|row| row.standing.remaining).min().unwrap_or(0);
+            report.counts = Some((named.charge.quota.capacity(), remaining));
+        }
+        // A cost that can never fit has no time to promise.
+        let Some(reset) =
+            refusal.map_or(Some(tightest.standing.reset), |refusal| refusal.retry_after)
+        else {
+            return report;
+        };
+        match self.format {
+            _ if !is_due(self.reset) => {}
+            Reset::UnixSeconds => {
+                report.reset = Some(seconds_up(time.unix().saturating_add(reset)))
+            }
+            Reset::UnixMillis => report.reset = Some(millis_up(time.unix().saturating_add(reset))),
+            Reset::DeltaSeconds => report.has_delta = true,
+        }
+        report.has_retry_after = self.always_retry_after;
+        if report.has_delta || report.has_retry_after {
+            report.countdown = Some((time.clone(), time.after(reset)));
+        }
+        report
+    }
+}
+
+/// The headers for one response, worked out when the request was counted.
+#[derive(Default)]
+pub(super) struct Report {
+    counts: Option<(u32, u32)>,
+    reset: Option<u64>,
+    /// Relative times run down while the handler works.
+    countdown: Option<(Time, Instant)>,
+    has_delta: bool,
+    has_retry_after: bool,
+    ietf: Option<Box<[HeaderValue; 2]>>,
+}
+
+impl Report {
+    #[inline]
+    pub(super) fn write(&mut self, headers: &mut HeaderMap) {
+        // A map that is full to its limit is left as it is.
+        let _ = self.try_write(headers);
+    }
+
+    #[inline]
+    fn try_write(&mut self, headers: &mut HeaderMap) -> Option<()> {
+        if let Some(fields) = self.ietf.take() {
+            let [policy, state] = *fields;
+            headers.try_append(wire::RATELIMIT_POLICY, policy).ok()?;
+            headers.try_append(wire::RATELIMIT, state).ok()?;
+        }
+        if let Some((limit, remaining)) = self.counts {
+            match headers.try_entry(wire::REMAINING).ok()? {
+                Entry::Vacant(entry) => {
+                    _ = entry.try_insert(wire::number(remaining.into())).ok()?
+                }
+                // Another limiter has been here, and the tighter of the two is the truth.
+                Entry::Occupied(mut entry) => {
+                    let theirs =
+                        entry.get().to_str().ok().and_then(|text| text.parse::<u32>().ok());
+                    if theirs.is_some_and(|theirs| theirs <= remaining) {
+                        return None;
+                    }
+                    entry.insert(wire::number(remaining.into()));
+                    headers.remove(wire::RESET);
+                }
+            }
+            headers.try_insert(wire::LIMIT, wire::number(limit.into())).ok()?;
+        }
+        let left = self
+            .countdown
+            .as_ref()
+            .map(|(time, reset)| seconds_up(reset.saturating_duration_since(time.now())));
+        if let Some(reset) = self.reset.or(left.filter(|_| self.has_delta)) {
+            headers.try_insert(wire::RESET, wire::number(reset)).ok()?;
+        }
+        if let Some(left) = left.filter(|_| self.has_retry_after) {
+            headers.try_entry(RETRY_AFTER).ok()?.or_try_insert_with(|| wire::number(left)).ok()?;
+        }
+        Some(())
+    }
+}
+
+/// `RateLimit-Policy` and `RateLimit` (draft-ietf-httpapi-ratelimit-headers).
+fn ietf(tally: Tally<'_>) -> Option<Box<[HeaderValue; 2]>> {
+    let (mut policy, mut state) = (String::new(), String::new());
+    for row in tally.enforced() {
+        let comma = if policy.is_empty() { "" } else { ", " };
+        let (name, quota, left) = (&row.limit.name, row.charge.quota, row.standing.remaining);
+        write!(policy, "{comma}\"{name}\";q={}", quota.units()).ok()?;
+        write!(state, "{comma}\"{name}\";r={left};a={left}").ok()?;
+        if row.is_in_flight() {
+            policy.push_str(";qu=\"concurrent-requests\"");
+            continue;
+        }
+        let is_waiting = ![Duration::ZERO, Duration::MAX].contains(&row.standing.wait);
+        let reset = seconds_up(if is_waiting { row.standing.wait } else { row.standing.reset });
+        write!(policy, ";w={}", seconds_up(quota.window())).ok()?;
+        write!(state, ";t={reset};w={reset}").ok()?;
+    }
+    if policy.is_empty() {
+        return None;
+    }
+    Some(Box::new([policy.try_into().ok()?, state.try_into().ok()?]))
+}

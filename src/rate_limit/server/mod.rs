@@ -1,0 +1,171 @@
+//! The server side of [`RateLimitLayer`].
+
+mod headers;
+mod meter;
+mod service;
+mod settle;
+mod verdict;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tower_layer::Layer;
+
+pub use self::headers::{LimitHeaders, Reset, When};
+pub use self::meter::Meter;
+pub use self::service::{RateLimit, ResponseFuture};
+use super::counter::Counter;
+use super::limit::Plan;
+use super::{Limit, Outage, RateLimitLayer};
+use crate::caller::Caller;
+use crate::config::{ConfigError, opaque_debug};
+use crate::refusal::Renderer;
+use crate::route::{Route, Routes, Table};
+use crate::setup::{Setup, setters};
+
+/// The `Side` of a [`RateLimitLayer`] on a server.
+pub struct Server {
+    caller: Caller,
+    rules: Table<Arc<Rule>>,
+    headers: LimitHeaders,
+    counts_preflights: bool,
+    counter: Arc<Counter>,
+    renderer: Renderer,
+}
+
+/// All the limits of one route.
+struct Rule {
+    limits: Vec<Limit>,
+    /// Some limit has to wait for its quota, or to come back to its cost.
+    is_involved: bool,
+}
+
+/// Sets up a [`RateLimitLayer`] for a server.
+#[derive(Clone)]
+#[must_use]
+pub struct Builder {
+    caller: Caller,
+    limits: Vec<Limit>,
+    routes: Routes<Vec<Limit>>,
+    headers: LimitHeaders,
+    outage: Outage,
+    counts_preflights: bool,
+    setup: Setup,
+}
+
+opaque_debug!(Server, Builder);
+
+impl RateLimitLayer<Server> {
+    /// Refuses each `caller`'s requests past its limits with 429.
+    ///
+    /// The limits of one request pass or fail together.
+    ///
+    /// ```
+    /// use tower_steady::{Caller, Limit, Quota, RateLimitLayer};
+    ///
+    /// let layer = RateLimitLayer::server(Caller::header("x-api-key"))
+    ///     .limit(Limit::new("api", Quota::per_minute(600)))
+    ///     .route("POST /exports", [Limit::new("exports", Quota::per_hour(5))])
+    ///     .exempt("/health")
+    ///     .build()?;
+    /// let app: axum::Router = axum::Router::new().layer(layer);
+    /// # Ok::<(), tower_steady::ConfigError>(())
+    /// ```
+    pub fn server(caller: Caller) -> Builder {
+        Builder {
+            caller,
+            limits: Vec::new(),
+            routes: Routes::default(),
+            headers: LimitHeaders::default(),
+            outage: Outage::default(),
+            counts_preflights: false,
+            setup: Setup::default(),
+        }
+    }
+}
+
+impl Builder {
+    /// Adds a limit for every request that is not exempt.
+    pub fn limit(mut self, limit: Limit) -> Self {
+        self.limits.push(limit);
+        self
+    }
+
+    /// The limits for `route`, besides those for every request.
+    pub fn route(
+        mut self,
+        route: impl Into<Route>,
+        limits: impl IntoIterator<Item = Limit>,
+    ) -> Self {
+        self.routes.add(route, limits.into_iter().collect());
+        self
+    }
+
+    /// No limits, and no headers, for `route`.
+    pub fn exempt(mut self, route: impl Into<Route>) -> Self {
+        self.routes.exempt(route);
+        self
+    }
+
+    /// Which headers report the quota.
+    pub fn headers(self, headers: LimitHeaders) -> Self {
+        Self { headers, ..self }
+    }
+
+    /// What happens while the store is down. By default each server counts for itself.
+    pub fn outage(self, outage: Outage) -> Self {
+        Self { outage, ..self }
+    }
+
+    /// Counts CORS preflights, which pass uncounted by default.
+    pub fn count_preflights(self) -> Self {
+        Self { counts_preflights: true, ..self }
+    }
+
+    setters!(basics, store);
+
+    pub(crate) fn set(mut self, change: impl Fn(&mut Setup)) -> Self {
+        change(&mut self.setup);
+        self
+    }
+
+    /// Builds the layer.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is wrong. The message names it.
+    pub fn build(self) -> Result<RateLimitLayer<Server>, ConfigError> {
+        self.caller.check()?;
+        let mut quotas = HashMap::new();
+        let rules = self.routes.build(Some(Vec::new()), |mut limits| {
+            limits.extend(self.limits.iter().cloned());
+            Limit::check_together(&limits)?;
+            for limit in &limits {
+                if *quotas.entry(limit.name.clone()).or_insert(limit.quota) != limit.quota {
+                    return Err(limit.error("has two different quotas; give each its own name"));
+                }
+            }
+            let is_involved = limits
+                .iter()
+                .any(|limit| limit.after.is_some() || matches!(limit.plan, Some(Plan::Later(_))));
+            Ok(Arc::new(Rule { limits, is_involved }))
+        })?;
+        let server = Server {
+            caller: self.caller,
+            rules,
+            headers: self.headers,
+            counts_preflights: self.counts_preflights,
+            counter: Counter::new(self.setup.bounded()?, self.outage),
+            renderer: self.setup.renderer,
+        };
+        Ok(RateLimitLayer { side: Arc::new(server) })
+    }
+}
+
+impl<S> Layer<S> for RateLimitLayer<Server> {
+    type Service = RateLimit<S>;
+
+    fn layer(&self, inner: S) -> RateLimit<S> {
+        RateLimit { inner, server: self.side.clone() }
+    }
+}

@@ -1,0 +1,90 @@
+//! What a request's standings add up to.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use crate::observe;
+use crate::rate_limit::Limit;
+use crate::rate_limit::limit::After;
+use crate::refusal::{Reason, Refusal};
+use crate::store::{Charge, Standing};
+
+/// One request's limits, each with its charge and the store's answer.
+#[derive(Clone, Copy)]
+pub(super) struct Tally<'a> {
+    pub(super) limits: &'a [Limit],
+    pub(super) charges: &'a [Charge],
+    pub(super) standings: &'a [Standing],
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Row<'a> {
+    pub(super) limit: &'a Limit,
+    pub(super) charge: &'a Charge,
+    pub(super) standing: &'a Standing,
+}
+
+impl Row<'_> {
+    #[inline]
+    pub(super) fn is_in_flight(&self) -> bool {
+        matches!(self.limit.after, Some(After::Release))
+    }
+
+    fn wait(&self) -> Duration {
+        match self.standing.wait {
+            // Nobody knows when a running request will end.
+            wait if self.is_in_flight() && wait != Duration::MAX => {
+                wait.min(Duration::from_secs(1))
+            }
+            wait => wait,
+        }
+    }
+}
+
+impl<'a> Tally<'a> {
+    #[inline]
+    pub(super) fn rows(self) -> impl Iterator<Item = Row<'a>> {
+        let rows = self.limits.iter().zip(self.charges).zip(self.standings);
+        rows.map(|((limit, charge), standing)| Row { limit, charge, standing })
+    }
+
+    #[inline]
+    pub(super) fn enforced(self) -> impl Iterator<Item = Row<'a>> {
+        self.rows().filter(|row| !row.limit.is_shadow())
+    }
+
+    /// The limits that `X-RateLimit-*` can describe: those with a window.
+    #[inline]
+    pub(super) fn windowed(self) -> impl Iterator<Item = Row<'a>> {
+        self.enforced().filter(|row| !row.is_in_flight())
+    }
+
+    #[inline]
+    pub(super) fn tightest(self) -> Option<Row<'a>> {
+        self.windowed().min_by_key(|row| {
+            (row.standing.fits, row.standing.remaining, Reverse(row.standing.reset))
+        })
+    }
+
+    #[inline]
+    pub(super) fn refusal(self) -> Option<Refusal> {
+        if self.standings.iter().all(|standing| standing.fits) {
+            return None;
+        }
+        for row in self.rows().filter(|row| row.limit.is_shadow() && !row.standing.fits) {
+            observe::count!("shadow_refusals", limit = row.limit.name.clone());
+        }
+        let refuser = self.enforced().filter(|row| !row.standing.fits).max_by_key(Row::wait)?;
+        // A limit that this refusal has itself filled must have room again too.
+        let wait =
+            self.enforced().map(|row| row.wait()).max().filter(|wait| *wait != Duration::MAX);
+        let mut refusal =
+            Refusal::from(if wait.is_some() { Reason::RateLimited } else { Reason::CostTooHigh });
+        if refuser.is_in_flight() {
+            refusal.detail = "Too many requests are running at once.";
+        }
+        refusal.retry_after = wait;
+        refusal.limit = Some(refuser.limit.name.clone());
+        Some(refusal)
+    }
+}

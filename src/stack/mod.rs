@@ -1,0 +1,3 @@
+//! The layers in the right order.
+
+pub mod server;

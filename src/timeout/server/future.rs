@@ -1,0 +1,238 @@
+use std::mem;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http::{Request, Response};
+use pin_project_lite::pin_project;
+
+use super::Server;
+use super::policy::{Excuse, Outcome, TimeoutPolicy, grpc_deadline, header_deadline};
+use crate::body::{Body, HttpBody};
+use crate::clock::{Sleep, Time, poll_lazily};
+use crate::config::BoxFuture;
+use crate::head::Head;
+use crate::ready::{self, Call, Inner};
+use crate::refusal::Responder;
+use crate::timeout::BodyTimeout;
+use crate::wire::grpc::Dialect;
+use crate::work::{Deadline, Durable, Expiry, Scope, Stage};
+
+pin_project! {
+    /// The future of [`Timeout`](super::Timeout).
+    ///
+    /// Dropping it cancels the handler, unless that has committed or holds a key.
+    pub struct ResponseFuture<F: Future, T: 'static> {
+        #[pin]
+        kind: Kind<F, T>,
+    }
+}
+
+pin_project! {
+    #[project = KindProjection]
+    enum Kind<F: Future, T: 'static> {
+        Timed { #[pin] future: Timed<F> },
+        Durable { future: Durable<T> },
+    }
+}
+
+impl<F: Future, T> std::fmt::Debug for ResponseFuture<F, T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("ResponseFuture").finish_non_exhaustive()
+    }
+}
+
+impl<F: Future, T> ResponseFuture<F, T> {
+    #[inline]
+    pub(super) fn timed(future: Timed<F>) -> Self {
+        Self { kind: Kind::Timed { future } }
+    }
+
+    pub(super) fn durable(future: Durable<T>) -> Self {
+        Self { kind: Kind::Durable { future } }
+    }
+}
+
+impl<F, B, E> Future for ResponseFuture<F, Result<Response<Body<B>>, E>>
+where
+    F: Future<Output = Result<Response<B>, E>>,
+    B: HttpBody,
+{
+    type Output = Result<Response<Body<B>>, E>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        match self.project().kind.project() {
+            KindProjection::Timed { future } => future.poll(cx),
+            KindProjection::Durable { future } => Pin::new(future).poll(cx),
+        }
+    }
+}
+
+pin_project! {
+    pub(super) struct Timed<F: Future> {
+        #[pin]
+        inner: Option<Call<F>>,
+        #[pin]
+        sleep: Option<Sleep>,
+        scope: Scope,
+        phase: Phase,
+        responder: Responder,
+        excuse: Excuse,
+        body: Option<Box<BodyLimit>>,
+    }
+}
+
+enum Phase {
+    Armed,
+    Disarmed,
+    /// An idempotency layer inside is freeing the key, so that a prompt retry finds it free.
+    Freeing,
+    Rendering(BoxFuture<Response<Bytes>>),
+}
+
+struct BodyLimit {
+    time: Time,
+    timeout: BodyTimeout,
+    grpc: Option<Dialect>,
+    /// A gRPC caller's deadline covers the whole stream.
+    stream: Option<Deadline>,
+}
+
+impl<F: Future> Timed<F> {
+    #[inline]
+    pub(super) fn start<S, B>(
+        server: &Server,
+        policy: Option<&TimeoutPolicy>,
+        inner: &mut S,
+        request: Request<B>,
+    ) -> Self
+    where
+        S: Inner<Request<Body<B>>, Future = F>,
+        B: HttpBody,
+    {
+        let Some(policy) = policy else {
+            let inner = Some(ready::call(inner, request.map(Body::inner)));
+            let (scope, responder, excuse) = Default::default();
+            return Self {
+                inner,
+                sleep: None,
+                scope,
+                phase: Phase::Disarmed,
+                responder,
+                excuse,
+                body: None,
+            };
+        };
+        let (time, head) = (&server.time, Head::from(&request));
+        let (responder, excuse) = (server.renderer.responder(head), policy.excuse(head.method));
+        let grpc = if let Responder::Grpc(dialect) = responder { Some(dialect) } else { None };
+        let stream = grpc.and_then(|_| grpc_deadline(head.headers));
+        let asked =
+            stream.or_else(|| header_deadline(head.headers, server.deadline_header.as_ref()?));
+        let body = (stream.is_some() || policy.response_body != BodyTimeout::new()).then(|| {
+            let mut stream = stream.map(|limit| Deadline::new(time.clone(), limit));
+            stream.as_mut().map(Deadline::due);
+            Box::new(BodyLimit { time: time.clone(), timeout: policy.response_body, grpc, stream })
+        });
+        let deadline = Deadline::new(
+            time.clone(),
+            asked.map_or(policy.limit, |asked| asked.min(policy.limit)),
+        );
+        let mut scope = Scope { deadline: Some(deadline), ..Scope::default() };
+        let request = request.map(|body| policy.request_body.apply(body, time, None));
+        let inner = Some(scope.enter(|| ready::call(inner, request)));
+        Self { inner, sleep: None, scope, phase: Phase::Armed, responder, excuse, body }
+    }
+}
+
+impl<F, B, E> Future for Timed<F>
+where
+    F: Future<Output = Result<Response<B>, E>>,
+    B: HttpBody,
+{
+    type Output = Result<Response<Body<B>>, E>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.as_mut().project();
+        let (Phase::Armed | Phase::Disarmed, Some(inner)) = (&this.phase, this.inner.as_pin_mut())
+        else {
+            return self.poll_expired(cx).map(|response| Ok(response.map(Body::full)));
+        };
+        // The handler goes first, so that a response that is ready never becomes a timeout.
+        if let Poll::Ready(outcome) = this.scope.enter(|| inner.poll(cx)) {
+            return Poll::Ready(outcome.map(|response| match this.body.take() {
+                None => response.map(Body::inner),
+                Some(limit) => response.map(|body| limit.apply(body)),
+            }));
+        }
+        let (Phase::Armed, Some(deadline)) = (&this.phase, &mut this.scope.deadline) else {
+            return Poll::Pending;
+        };
+        ready!(poll_lazily(this.sleep, cx, || deadline.sleep()));
+        self.poll_expired(cx).map(|response| Ok(response.map(Body::full)))
+    }
+}
+
+impl<F: Future> Timed<F> {
+    #[cold]
+    fn poll_expired(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Response<Bytes>> {
+        let mut this = self.project();
+        let (stage, is_under_key) = (this.scope.stage.clone(), this.scope.is_under_key);
+        let outcome = match (&mut *this.phase, stage.as_ref().map(|stage| (stage, stage.expire())))
+        {
+            (Phase::Rendering(rendering), _) => return rendering.as_mut().poll(cx),
+            (Phase::Freeing, _) => Outcome::NoEffect,
+            (_, None) => Outcome::Unknown,
+            (_, Some((_, Expiry::Disarmed))) => {
+                *this.phase = Phase::Disarmed;
+                return Poll::Pending;
+            }
+            (_, Some((stage, Expiry::RunsOn))) if is_under_key => {
+                stage.answer(mem::take(this.responder), this.excuse.refusal(Outcome::UnderKey));
+                *this.phase = Phase::Disarmed;
+                return Poll::Pending;
+            }
+            (_, Some((_, Expiry::RunsOn))) => Outcome::UnderKey,
+            // A duplicate that was waiting did nothing, but the first request may yet.
+            (_, Some((stage, Expiry::Cancelled))) if stage.is_keyed() && !stage.is_holding() => {
+                Outcome::UnderKey
+            }
+            (_, Some((_, Expiry::Cancelled))) => Outcome::NoEffect,
+        };
+        if outcome == Outcome::NoEffect
+            && !is_under_key
+            && stage.as_ref().is_some_and(Stage::is_holding)
+        {
+            *this.phase = Phase::Freeing;
+            let is_freed = this
+                .inner
+                .as_mut()
+                .as_pin_mut()
+                .is_none_or(|inner| this.scope.enter(|| inner.poll(cx)).is_ready());
+            if !is_freed && stage.as_ref().is_some_and(Stage::is_holding) {
+                return Poll::Pending;
+            }
+        }
+        this.inner.set(None);
+        match mem::take(this.responder).now(this.excuse.refusal(outcome)) {
+            Ok(response) => Poll::Ready(response),
+            Err(mut rendering) => {
+                let poll = rendering.as_mut().poll(cx);
+                *this.phase = Phase::Rendering(rendering);
+                poll
+            }
+        }
+    }
+}
+
+impl BodyLimit {
+    fn apply<B: HttpBody>(mut self, body: B) -> Body<B> {
+        let timeout = self
+            .stream
+            .as_mut()
+            .map_or(self.timeout, |stream| self.timeout.within(stream.time_left()));
+        timeout.apply(body, &self.time, self.grpc)
+    }
+}
