@@ -1,4 +1,4 @@
-//! Toy authentication, credits and handlers.
+//! Toy authentication, credits, handlers and JSON bodies.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -17,7 +17,7 @@ use http::{Method, StatusCode};
 use humantime::parse_duration;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tower_steady::{ServerStack, Work};
+use tower_steady::{Reason, Refusal, ServerStack, Work};
 
 use super::demo::{self, Demo};
 
@@ -77,9 +77,27 @@ impl Ledger {
         Some(())
     }
 
-    pub fn meta(&self, request: &Parts, cost: u32) -> Value {
+    fn meta(&self, request: &Parts, cost: u32) -> Value {
         let balance = request.extensions.get().map(|account| self.balance(account));
         json!({ "request_credit_cost": cost, "credits_remaining": balance })
+    }
+
+    /// A refusal in this API's own words.
+    pub fn error(&self, refusal: &Refusal, request: &Parts) -> Value {
+        let (code, message) = (refusal.reason().code(), refusal.detail());
+        match (refusal.reason(), refusal.retry_after_secs()) {
+            (Reason::RateLimited, Some(wait)) => {
+                let message = format!("Rate limit exceeded. Retry after {wait} seconds.");
+                json!({ "error": "Too many requests", "message": message, "retry_after": wait })
+            }
+            (Reason::KeyReused, _) if refusal.status() == StatusCode::CONFLICT => {
+                json!({ "error": "idempotency_conflict", "message": message })
+            }
+            (Reason::KeyReused, _) => {
+                json!({ "error": code, "message": message, "meta": self.meta(request, 0) })
+            }
+            _ => json!({ "error": code, "message": message }),
+        }
     }
 
     /// Makes a stored JSON response say that it cost nothing this time. A document stays as it is.
