@@ -1,0 +1,74 @@
+//! A store that fails, hangs or loses a reply.
+
+use axum::Router;
+use tower_steady::rate_limit::Outage;
+use tower_steady::*;
+
+use crate::support::*;
+
+fn limited(outage: Outage) -> (Rig, Remote, Router) {
+    let rig = Rig::default();
+    let store = Remote::new(&rig);
+    let stack = rig.stack().store(store.clone()).limit(Limit::new("api", Quota::per_hour(10)));
+    let app = rig.app(stack.rate_limit(|limits| limits.outage(outage)));
+    (rig, store, app)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hanging_store_delays_one_request_and_is_returned_to_unaided() {
+    let (rig, store, app) = limited(Outage::default());
+    assert_eq!(admitted(&app, 4, |_| call("GET /")).await, 4);
+    store.set(Fault::Hangs);
+    let first = call("GET /").start(&app);
+    rig.pass(secs(1)).await;
+    assert_eq!(first.await.unwrap().remaining(), 9);
+    store.log.lock().clear();
+    assert_eq!(admitted(&app, 50, |_| call("GET /")).await, 9);
+    assert_eq!(store.log.lock().len(), 1, "one probe");
+    store.set(Fault::None);
+    rig.pass(secs(1)).await;
+    call("GET /").to(&app).await;
+    idle().await;
+    assert_eq!(call("GET /").to(&app).await.remaining(), 5);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_can_open_or_close_the_gate() {
+    for (outage, gist) in [(Outage::Open, "200 0"), (Outage::Closed, "503 store_unavailable")] {
+        let (_, store, app) = limited(outage);
+        store.set(Fault::Refuses);
+        for _ in 0..20 {
+            let reply = call("GET /").script("200").to(&app).await;
+            assert_eq!((reply.gist().as_str(), reply.header("x-ratelimit-limit")), (gist, None));
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_claim_whose_reply_is_lost_runs_nothing_and_locks_nobody_out() {
+    let rig = Rig::default();
+    let store = Remote::new(&rig);
+    let app = rig.app(rig.stack().store(store.clone()));
+    store.set(Fault::LosesOneReply);
+    let first = keyed("effect").start(&app);
+    rig.pass(secs(1)).await;
+    assert_eq!(first.await.unwrap().gist(), "503 store_unavailable");
+    assert_eq!(keyed("effect").to(&app).await.gist(), "200 1 created");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_result_that_could_not_be_saved_is_retried_while_its_lease_lasts() {
+    for (outage, again) in [(20, "200 1 replayed"), (40, "409 idempotency_outcome_unknown")] {
+        let rig = Rig::default();
+        let store = Remote::new(&rig);
+        let app = rig.app(rig.stack().store(store.clone()));
+        let first = keyed("effect 1s").start(&app);
+        idle().await;
+        store.set(Fault::Refuses);
+        rig.pass(secs(outage)).await;
+        assert_eq!(first.await.unwrap().gist(), "200 1 created");
+        store.set(Fault::None);
+        rig.pass(secs(5)).await;
+        assert_eq!(keyed("effect").to(&app).await.gist(), again);
+    }
+}
