@@ -3,6 +3,7 @@
 
 // The ground floor: what the layers share.
 mod body;
+mod call;
 mod caller;
 mod clock;
 mod config;
@@ -21,11 +22,13 @@ pub mod store;
 // The layers. None imports another.
 pub mod idempotency;
 pub mod rate_limit;
+pub mod retry;
 pub mod timeout;
 
 pub mod stack;
 
 pub use body::{Body, HttpBody};
+pub use call::{CallError, Report, Stop, Transport};
 pub use caller::{Caller, Proxies};
 pub use clock::{Clock, ManualClock, SystemClock};
 pub use config::ConfigError;
@@ -36,9 +39,14 @@ pub use quota::{Algorithm, Quota};
 pub use rate_limit::{Limit, RateLimitLayer};
 pub use ready::Inner;
 pub use refusal::{Reason, Refusal, Renderer};
+pub use retry::{RetryLayer, RetryPolicy};
 pub use route::Route;
+#[cfg(feature = "tonic")]
+pub use stack::GrpcChannel;
+pub use stack::client::{ClientService, ClientStack};
 pub use stack::server::ServerStack;
 pub use store::Store;
 pub use timeout::TimeoutLayer;
+pub use timeout::client::CallTimeout;
 pub use timeout::server::TimeoutPolicy;
 pub use work::{CommitError, Work};

@@ -1,5 +1,6 @@
 //! Idempotency keys: honoured on a server, sent by a client.
 
+pub mod client;
 pub mod server;
 
 use std::sync::Arc;

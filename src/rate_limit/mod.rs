@@ -1,5 +1,6 @@
 //! So many requests in so much time: refused on a server, paced on a client.
 
+pub mod client;
 mod counter;
 mod limit;
 pub mod server;

@@ -1,6 +1,7 @@
 //! Deadlines: answered with 408 or 504 on a server, with an error on a client.
 
 mod body;
+pub mod client;
 pub mod server;
 
 use std::sync::Arc;

@@ -1,5 +1,7 @@
 //! How values are written in headers, in gRPC and in stores.
 
+pub(crate) mod advice;
+pub(crate) mod allowance;
 pub(crate) mod forwarded;
 pub(crate) mod grpc;
 pub(crate) mod saved;

@@ -1,0 +1,130 @@
+//! What is left of one quota, as far as a client can know.
+
+use std::time::{Duration, Instant};
+
+/// A refusal comes quickly, so a request that is unanswered for this long counts as admitted.
+pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Why a call cannot go yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Block {
+    /// Nothing can let it go earlier.
+    Until(Instant),
+    /// An answer to another call may let it go; at this time, look again anyway.
+    Answer(Instant),
+}
+
+/// Counts requests as spent from the moment that they are sent.
+#[derive(Debug, Default)]
+pub(super) struct Gauge {
+    sent: u64,
+    done: u64,
+    /// Requests up to this number count as done, answered or not.
+    written_off: u64,
+    /// `sent` may safely rise to this.
+    ceiling: Option<u64>,
+    /// The number of the newest request whose answer had a reading.
+    newest: u64,
+    last_sent: Option<Instant>,
+    empty_until: Option<Instant>,
+}
+
+/// A request's place among those of a gauge.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Mark {
+    pub(super) number: u64,
+    /// How many were done when it was sent. All others may have reached the server after it.
+    pub(super) done_before: u64,
+}
+
+/// What a reading did to the ceiling.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Change {
+    Kept,
+    Renewed,
+    /// This many units went to requests that the gauge did not count.
+    Dropped(u64),
+}
+
+impl Gauge {
+    pub(super) fn sent(&self) -> u64 {
+        self.sent
+    }
+
+    pub(super) fn is_idle(&self, now: Instant) -> bool {
+        self.done == self.sent && self.empty_until.is_none_or(|until| until <= now)
+    }
+
+    pub(super) fn is_known(&self) -> bool {
+        self.ceiling.is_some()
+    }
+
+    pub(super) fn has_room(&self, now: Instant) -> bool {
+        self.ceiling.is_none_or(|ceiling| ceiling > self.sent)
+            && self.empty_until.is_none_or(|until| until <= now)
+    }
+
+    /// With no room and no reset to wait for, one request at a time goes to find out more.
+    pub(super) fn block(&self, now: Instant) -> Option<Block> {
+        if let Some(until) = self.empty_until.filter(|until| *until > now) {
+            return Some(Block::Until(until));
+        }
+        self.awaited(now).filter(|_| !self.has_room(now)).map(Block::Answer)
+    }
+
+    /// Until when the requests in flight are worth waiting for.
+    fn awaited(&self, now: Instant) -> Option<Instant> {
+        Some(self.last_sent? + PATIENCE).filter(|until| self.done < self.sent && *until > now)
+    }
+
+    pub(super) fn send(&mut self, now: Instant) -> Mark {
+        if self.awaited(now).is_none() {
+            (self.done, self.written_off) = (self.sent, self.sent);
+        }
+        self.sent += 1;
+        self.last_sent = Some(now);
+        Mark { number: self.sent, done_before: self.done }
+    }
+
+    pub(super) fn finish(&mut self, mark: Mark) {
+        self.done += u64::from(mark.number > self.written_off);
+    }
+
+    /// How many requests may have reached the server after the marked one.
+    pub(super) fn rivals(&self, mark: Mark) -> u64 {
+        self.sent - mark.done_before - 1
+    }
+
+    /// Takes the answer that `remaining` of `limit` were left after the marked request.
+    pub(super) fn read(&mut self, mark: Mark, remaining: u64, limit: Option<u64>) -> Change {
+        let (least, most) = (remaining + mark.done_before + 1, remaining + self.sent);
+        if mark.number < self.newest {
+            self.ceiling = self.ceiling.map(|ceiling| ceiling.min(most));
+            return Change::Kept;
+        }
+        self.newest = mark.number;
+        let change = match (self.ceiling, self.ceiling.or(limit)) {
+            (_, Some(expected)) if expected > most => Change::Dropped(expected - most),
+            (Some(ceiling), _) if ceiling > least => return Change::Kept,
+            _ => Change::Renewed,
+        };
+        self.ceiling = Some(least);
+        change
+    }
+
+    /// Takes the answer to a request that it did not count: at least `room` is left.
+    pub(super) fn lower(&mut self, room: u64) {
+        self.ceiling = Some(self.ceiling.unwrap_or(u64::MAX).min(self.sent + room));
+    }
+
+    pub(super) fn hold(&mut self, until: Option<Instant>) {
+        self.empty_until = self.empty_until.max(until);
+    }
+
+    /// The server has stopped reporting the quota.
+    pub(super) fn forget(&mut self, mark: Mark) {
+        if mark.number > self.newest {
+            self.ceiling = None;
+        }
+    }
+}

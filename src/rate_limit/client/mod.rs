@@ -1,0 +1,214 @@
+//! Paces a client: by what servers report, and by the quotas that you declare.
+
+mod declared;
+mod gauge;
+mod learned;
+mod line;
+mod pool;
+mod service;
+
+use std::collections::HashMap;
+use std::hash::RandomState;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Notify;
+use tower_layer::Layer;
+
+use self::declared::Declared;
+use self::line::Lines;
+use self::pool::Pools;
+pub use self::service::RateLimit;
+use super::counter::Counter;
+use super::{Limit, Outage, RateLimitLayer};
+use crate::caller::Caller;
+use crate::clock::{Clock, FOREVER, Time};
+use crate::config::{ConfigError, opaque_debug};
+use crate::route::{Route, Routes, Table};
+use crate::store::{Bounded, Store};
+
+/// The client side of a [`RateLimitLayer`].
+pub struct Client {
+    rules: Table<Vec<Limit>>,
+    caller: Option<Caller>,
+    declared: Arc<Declared>,
+    pools: Pools,
+    near: Lines,
+    far: Lines,
+    hasher: RandomState,
+    max_wait: Duration,
+    store_timeout: Duration,
+}
+
+/// Sets up the client side of a [`RateLimitLayer`].
+#[derive(Clone)]
+#[must_use]
+pub struct Builder {
+    limits: Vec<Limit>,
+    routes: Routes<Vec<Limit>>,
+    caller: Option<Caller>,
+    max_waiters: usize,
+    max_wait: Duration,
+    max_transit: Duration,
+    store: Option<Arc<dyn Store>>,
+    store_timeout: Duration,
+    outage: Outage,
+    pub(crate) time: Time,
+}
+
+opaque_debug!(Client, Builder);
+
+impl Client {
+    fn time(&self) -> &Time {
+        &self.declared.counter.shared.time
+    }
+}
+
+impl RateLimitLayer<Client> {
+    /// Makes calls wait, in order, until there is quota for them.
+    ///
+    /// With no settings it learns each origin's and credential's quotas from the responses. A quota
+    /// that you declare is kept from the first request on, and a shared store extends it to a fleet.
+    ///
+    /// ```
+    /// use tower_steady::{Limit, Quota, RateLimitLayer};
+    ///
+    /// let learning = RateLimitLayer::client().build()?;
+    /// let declared = RateLimitLayer::client()
+    ///     .limit(Limit::new("api", Quota::per_minute(600)))
+    ///     .route("GET /documents/{id}", [Limit::new("documents", Quota::per_minute(5))])
+    ///     .build()?;
+    /// # Ok::<(), tower_steady::ConfigError>(())
+    /// ```
+    pub fn client() -> Builder {
+        Builder {
+            limits: Vec::new(),
+            routes: Routes::default(),
+            caller: None,
+            max_waiters: 100_000,
+            max_wait: Duration::from_mins(2),
+            max_transit: Duration::from_secs(2),
+            store: None,
+            store_timeout: Bounded::TIMEOUT,
+            outage: Outage::default(),
+            time: Time::default(),
+        }
+    }
+}
+
+impl Builder {
+    /// Declares a limit for every request that is not exempt.
+    pub fn limit(mut self, limit: Limit) -> Self {
+        self.limits.push(limit);
+        self
+    }
+
+    /// The limits for `route`, besides those for every request.
+    pub fn route(
+        mut self,
+        route: impl Into<Route>,
+        limits: impl IntoIterator<Item = Limit>,
+    ) -> Self {
+        self.routes.add(route, limits.into_iter().collect());
+        self
+    }
+
+    /// Never holds `route` back, and learns nothing from it.
+    pub fn exempt(mut self, route: impl Into<Route>) -> Self {
+        self.routes.exempt(route);
+        self
+    }
+
+    /// Whose quota a request uses. The default is its origin with its `Authorization`, `X-Api-Key`
+    /// and `Api-Key`. Name [`Caller::everyone`] if all your keys belong to one account, or if each
+    /// request is signed anew.
+    pub fn caller(self, caller: Caller) -> Self {
+        Self { caller: Some(caller), ..self }
+    }
+
+    /// How many calls may wait at once. Any further one fails. The default is 100,000.
+    pub fn max_waiters(self, max_waiters: usize) -> Self {
+        Self { max_waiters, ..self }
+    }
+
+    /// How long one response can hold calls back. If it asks for more, one call goes after this time
+    /// to ask again. The default is 120 s.
+    pub fn max_wait(self, max_wait: Duration) -> Self {
+        Self { max_wait, ..self }
+    }
+
+    /// The longest that a request takes to reach the server, connecting included. A declared quota
+    /// counts it from its answer, or from this long after sending if that is earlier. The default
+    /// is 2 s; zero counts from sending, which uses the whole quota and risks a 429.
+    pub fn max_transit(self, max_transit: Duration) -> Self {
+        Self { max_transit, ..self }
+    }
+
+    /// Where declared limits are counted. The default is this process's memory.
+    pub fn store(self, store: impl Store) -> Self {
+        Self { store: Some(Arc::new(store)), ..self }
+    }
+
+    /// The longest wait for the store. The default is 1 s.
+    pub fn store_timeout(self, store_timeout: Duration) -> Self {
+        Self { store_timeout, ..self }
+    }
+
+    /// What to do while the store is down. With [`Outage::Closed`], calls fail.
+    pub fn outage(self, outage: Outage) -> Self {
+        Self { outage, ..self }
+    }
+
+    /// The source of time.
+    pub fn clock(self, clock: impl Clock) -> Self {
+        Self { time: Time::new(clock), ..self }
+    }
+
+    /// Builds the layer.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is wrong. The message names it.
+    pub fn build(self) -> Result<RateLimitLayer<Client>, ConfigError> {
+        self.caller.iter().try_for_each(Caller::check)?;
+        ConfigError::unless_positive("max_wait", self.max_wait)?;
+        let mut quotas = HashMap::new();
+        let rules = self.routes.build(Some(Vec::new()), |mut limits| {
+            limits.extend(self.limits.iter().cloned());
+            Limit::check_together(&limits)?;
+            let differs = |limit: &&Limit| {
+                *quotas.entry(limit.name.clone()).or_insert(limit.quota) != limit.quota
+            };
+            match limits.iter().find(differs) {
+                Some(limit) => Err(limit.error("has two different quotas; give each its own name")),
+                None => Ok(limits),
+            }
+        })?;
+        let counter =
+            Counter::new(Bounded::new(self.store, self.time, self.store_timeout)?, self.outage);
+        let side = Client {
+            rules,
+            caller: self.caller,
+            declared: Arc::new(Declared {
+                counter,
+                max_transit: self.max_transit,
+                freed: Notify::new(),
+            }),
+            pools: Pools::default(),
+            near: Lines::new(self.max_waiters),
+            far: Lines::new(self.max_waiters),
+            hasher: RandomState::new(),
+            max_wait: self.max_wait.min(FOREVER),
+            store_timeout: self.store_timeout,
+        };
+        Ok(RateLimitLayer { side: Arc::new(side) })
+    }
+}
+
+impl<S> Layer<S> for RateLimitLayer<Client> {
+    type Service = RateLimit<S>;
+
+    fn layer(&self, inner: S) -> RateLimit<S> {
+        RateLimit { inner, side: self.side.clone() }
+    }
+}

@@ -1,0 +1,93 @@
+//! The client stack around a tonic channel.
+
+use std::error::Error;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use http::{Request, Response};
+use tonic::{Code, Status};
+use tower::Service;
+use tower::util::MapRequest;
+use tower_layer::Layer;
+
+use super::client::{ClientService, ClientStack};
+use crate::body::{Body, HttpBody};
+use crate::call::{CallError, Fault, Kind};
+use crate::config::{BoxError, BoxFuture, opaque_debug};
+
+type Convert = fn(Request<Body>) -> Request<tonic::body::Body>;
+
+/// A tonic channel inside a [`ClientStack`], for a generated client.
+#[derive(Clone)]
+pub struct GrpcChannel<S>(ClientService<MapRequest<S, Convert>>);
+
+opaque_debug!(GrpcChannel<S>);
+
+impl ClientStack {
+    /// Puts the stack around a tonic `Channel`.
+    ///
+    /// Every gRPC call is a POST, so name the methods that are safe to repeat, or give them keys.
+    /// A timeout arrives as `DEADLINE_EXCEEDED`, and [`CallError::find`] gets the rest from the
+    /// `Status`. A channel's requests name no origin, so give each server a stack of its own.
+    ///
+    /// ```
+    /// use tower_steady::ClientStack;
+    ///
+    /// # fn wrap(channel: tonic::transport::Channel) -> Result<(), tower_steady::ConfigError> {
+    /// # use tonic::client::Grpc as LedgerClient;
+    /// let steady = ClientStack::builder()
+    ///     .retry(|retry| retry.repeatable("/bank.Ledger/Balance"))
+    ///     .keys("/bank.Ledger/Charge")
+    ///     .build()?;
+    /// let mut client = LedgerClient::new(steady.grpc(channel));
+    /// # let _ = client.ready(); Ok(()) }
+    /// ```
+    pub fn grpc<S>(&self, channel: S) -> GrpcChannel<S> {
+        let convert: Convert = |request| request.map(tonic::body::Body::new);
+        GrpcChannel(self.layer(MapRequest::new(channel, convert)))
+    }
+}
+
+impl<S, B, R> Service<Request<B>> for GrpcChannel<S>
+where
+    S: Service<Request<tonic::body::Body>, Response = Response<R>> + Clone + Send + 'static,
+    S::Error: Into<BoxError> + Send,
+    S::Future: Send,
+    B: HttpBody,
+    R: HttpBody,
+{
+    type Response = Response<tonic::body::Body>;
+    type Error = Status;
+    type Future = BoxFuture<Result<Self::Response, Status>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Status>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        let call = self.0.call(request);
+        Box::pin(async { Ok(call.await.map_err(status)?.map(tonic::body::Body::new)) })
+    }
+}
+
+fn status(error: CallError) -> Status {
+    let (kind, message) = (error.kind(), error.to_string());
+    let is_expired = std::iter::successors(error.source(), |cause| (*cause).source())
+        .any(|cause| cause.is::<tonic::TimeoutExpired>());
+    let (is_timeout, error) = (error.is_timeout() || is_expired, Arc::new(error));
+    let code = match kind {
+        _ if is_timeout => Code::DeadlineExceeded,
+        Kind::Throttled(_) | Kind::QueueFull | Kind::CostTooHigh => Code::ResourceExhausted,
+        Kind::Transport(Fault::Unknown | Fault::Lasting) => {
+            // tonic knows the code for a reset stream. gRPC calls a broken connection unavailable.
+            match Status::from_error(Box::new(error.clone())).code() {
+                Code::Unknown => Code::Unavailable,
+                code => code,
+            }
+        }
+        _ => Code::Unavailable,
+    };
+    let mut status = Status::new(code, message);
+    status.set_source(error);
+    status
+}

@@ -1,0 +1,304 @@
+//! What a response says about its quota, in every dialect. `now` is the server's Unix time.
+
+use std::cmp::Reverse;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
+
+use http::header::AGE;
+use http::{HeaderMap, StatusCode};
+use sfv::{BareItem, Dictionary, Item, List, ListEntry, Parser};
+
+use super::advice::{self, Pushback, decimal, flag, http_date, text};
+use super::grpc;
+
+/// The tightest quota that a response reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Allowance {
+    /// How many more such requests fit.
+    pub(crate) remaining: u32,
+    pub(crate) limit: Option<u32>,
+    /// The time until more fit.
+    pub(crate) reset: Option<Duration>,
+    /// A hash of the names that the server gives its quotas.
+    pub(crate) name: Option<u64>,
+}
+
+/// All that a response says about sending more.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Signal {
+    pub(crate) allowance: Option<Allowance>,
+    /// The request was refused for its rate.
+    pub(crate) is_refusal: bool,
+    /// How long to send nothing, after a refusal or the last of a quota.
+    pub(crate) wait: Option<Duration>,
+    /// The refusal holds for every endpoint.
+    pub(crate) is_global: bool,
+}
+
+/// The text before and after `limit`, `remaining` and `reset` in each dialect's header names.
+macro_rules! families {
+    ($($before:literal $after:literal),+ $(,)?) => {
+        [$([
+            concat!($before, "limit", $after),
+            concat!($before, "remaining", $after),
+            concat!($before, "reset", $after),
+        ]),+]
+    };
+}
+
+const FAMILIES: &[[&str; 3]] = &families![
+    "x-ratelimit-" "",
+    "x-rate-limit-" "",
+    "x-beta-ratelimit-" "",
+    "ratelimit-" "",
+    "x-ratelimit-" "-requests",
+    "x-ratelimit-" "-tokens",
+    "anthropic-ratelimit-requests-" "",
+    "anthropic-ratelimit-tokens-" "",
+    "anthropic-ratelimit-input-tokens-" "",
+    "anthropic-ratelimit-output-tokens-" "",
+];
+
+/// The most policies read from one field.
+const MAX_POLICIES: usize = 32;
+
+/// `None` for a cached response, whose numbers are old.
+pub(crate) fn signal(status: StatusCode, headers: &HeaderMap, now: Duration) -> Option<Signal> {
+    if text(headers, AGE).and_then(decimal).is_some_and(|age| !age.is_zero()) {
+        return None;
+    }
+    let allowance = allowance(headers, now);
+    let is_empty = allowance.is_some_and(|allowance| allowance.remaining == 0);
+    let reset = allowance.and_then(|allowance| allowance.reset);
+    let pushback = advice::pushback(headers);
+    let told = match pushback {
+        Some(Pushback::Wait(wait)) => Some(wait),
+        _ => advice::retry_after(headers, now),
+    };
+    let is_hopeless =
+        pushback == Some(Pushback::Stop) || advice::should_retry(headers) == Some(false);
+    // Some servers repeat the reset as `Retry-After` on every response.
+    let is_echo = told.zip(reset).is_some_and(|(told, reset)| told.abs_diff(reset).as_secs() < 2);
+    let is_refusal = match (status.as_u16(), grpc::status(headers)) {
+        (429, _) => !is_hopeless || told.is_some(),
+        (403, _) => told.is_some() && (is_empty || !is_echo),
+        // The code also stands for a message that is too large.
+        (_, Some(grpc::RESOURCE_EXHAUSTED)) => told.is_some(),
+        _ => false,
+    };
+    let wait = match (told, reset.filter(|_| is_empty)) {
+        _ if !is_refusal && !is_empty => None,
+        // The reset is finer than whole seconds, but a wrong clock can spoil it.
+        (Some(told), Some(reset))
+            if !is_refusal && reset < told && (told - reset).as_secs() < 1 =>
+        {
+            Some(reset)
+        }
+        (told, reset) => told.or(reset),
+    };
+    let is_global = is_refusal && (!is_empty || flag(headers, "x-ratelimit-global") == Some(true));
+    Some(Signal { allowance, is_refusal, wait: wait.filter(|wait| !wait.is_zero()), is_global })
+}
+
+fn allowance(headers: &HeaderMap, now: Duration) -> Option<Allowance> {
+    let count = |name| text(headers, name).and_then(count);
+    let plain = FAMILIES.iter().filter_map(|&[limit, remaining, until]| {
+        let remaining = count(remaining)?;
+        let after = text(headers, "x-ratelimit-reset-after").and_then(decimal);
+        let reset = after.or_else(|| reset(text(headers, until)?, now));
+        let name = text(headers, "x-ratelimit-bucket").or(text(headers, "x-ratelimit-resource"));
+        Some(Allowance { remaining, limit: count(limit), reset, name: name.map(hash) })
+    });
+    let all = plain
+        .chain(used_of_capacity(headers))
+        .chain(structured(headers, "ratelimit", "ratelimit-policy"))
+        .chain(structured(headers, "beta-ratelimit", "beta-ratelimit-policy"));
+    all.reduce(|first, second| {
+        let name = [first.name, second.name].into_iter().flatten().reduce(u64::wrapping_add);
+        let tightness = |one: &Allowance| (one.remaining, Reverse(one.reset));
+        Allowance { name, ..std::cmp::min_by_key(first, second, tightness) }
+    })
+}
+
+fn count(text: &str) -> Option<u32> {
+    Some(decimal(text)?.as_secs().try_into().unwrap_or(u32::MAX))
+}
+
+fn hash(name: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    name.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// Reads seconds from now, Unix seconds or milliseconds, a duration such as `6m0s`, or a date.
+fn reset(text: &str, now: Duration) -> Option<Duration> {
+    // No window lasts 31 years, and no reset lies before 2001.
+    let at = match decimal(text) {
+        Some(number) if number.as_secs() < 1_000_000_000 => return Some(number),
+        Some(number) if number.as_secs() < 1_000_000_000_000 => number,
+        Some(number) => number / 1000,
+        None => match (text.parse::<jiff::SignedDuration>(), text.parse::<jiff::Timestamp>()) {
+            (Ok(duration), _) => return duration.try_into().ok(),
+            (_, Ok(time)) => time.as_duration().try_into().ok()?,
+            _ => http_date(text)?,
+        },
+    };
+    Some(at.saturating_sub(now))
+}
+
+fn used_of_capacity(headers: &HeaderMap) -> Option<Allowance> {
+    let (used, limit) = text(headers, "x-shopify-shop-api-call-limit")?.split_once('/')?;
+    let (used, limit) = (count(used)?, count(limit)?);
+    let remaining = limit.saturating_sub(used);
+    Some(Allowance { remaining, limit: Some(limit), reset: None, name: Some(0) })
+}
+
+/// The `RateLimit` field of the IETF drafts: a dictionary in -07, and a list from -08 on.
+fn structured(headers: &HeaderMap, state: &str, policy: &str) -> Vec<Allowance> {
+    let field = |name| {
+        let lines: Vec<_> = headers.get_all(name).iter().map(|line| line.as_bytes()).collect();
+        lines.join(&b',')
+    };
+    let state = field(state);
+    if state.is_empty() {
+        return Vec::new();
+    }
+    let seconds = |seconds: u32| Duration::from_secs(seconds.into());
+    let Some(states) = items(&state) else {
+        let entries: Dictionary = Parser::new(&state).parse().unwrap_or_default();
+        let get = |name: &str| match entries.get(name)? {
+            ListEntry::Item(item) => integer(&item.bare_item),
+            ListEntry::InnerList(_) => None,
+        };
+        let (limit, reset) = (get("limit"), get("reset").map(seconds));
+        let found =
+            get("remaining").map(|remaining| Allowance { remaining, limit, reset, name: None });
+        return found.into_iter().collect();
+    };
+    let policies = items(&field(policy)).unwrap_or_default();
+    let get = |item: &Item, name: &str| integer(item.params.get(name)?);
+    let read = |state: &Item| {
+        let name = name_of(state)?;
+        let policy = policies.iter().find(|policy| name_of(policy).as_ref() == Some(&name));
+        let cost = get(state, "c").unwrap_or(1).max(1);
+        Some(Allowance {
+            remaining: get(state, "a").or(get(state, "r"))? / cost,
+            limit: policy.and_then(|policy| get(policy, "q")).map(|quota| quota / cost),
+            reset: get(state, "w").or(get(state, "t")).map(seconds),
+            name: Some(hash((name, state.params.get("pk").and_then(BareItem::as_byte_sequence)))),
+        })
+    };
+    states.iter().filter_map(read).collect()
+}
+
+fn items(field: &[u8]) -> Option<Vec<Item>> {
+    let list: List = Parser::new(field).parse().ok()?;
+    let items = list.into_iter().take(MAX_POLICIES).filter_map(|entry| match entry {
+        ListEntry::Item(item) => Some(item),
+        ListEntry::InnerList(_) => None,
+    });
+    Some(items.collect())
+}
+
+fn name_of(item: &Item) -> Option<String> {
+    let string = item.bare_item.as_string().map(|name| name.as_str());
+    string.or(item.bare_item.as_token().map(|name| name.as_str())).map(str::to_ascii_lowercase)
+}
+
+fn integer(item: &BareItem) -> Option<u32> {
+    let number = u64::try_from(i64::from(item.as_integer()?)).ok()?;
+    Some(number.try_into().unwrap_or(u32::MAX))
+}
+
+#[cfg(test)]
+mod tests {
+    use http::HeaderName;
+
+    use super::super::advice::tests::{NOW, headers, noise};
+    use super::*;
+
+    fn read(status: u16, lines: &str) -> Signal {
+        signal(StatusCode::from_u16(status).unwrap(), &headers(lines), NOW).unwrap()
+    }
+
+    #[test]
+    fn every_dialect_gives_the_same_allowance() {
+        let mut rng = fastrand::Rng::with_seed(3);
+        for _ in 0..100 {
+            let (left, wait) = (rng.u32(..=60), rng.u64(1..7_200));
+            let at = NOW.as_secs() + wait;
+            let iso = jiff::Timestamp::from_second(at as i64).unwrap();
+            let (minutes, seconds) = (wait / 60, wait % 60);
+            let three = |prefix: &str, suffix: &str, limit: &str, reset: String| {
+                format!(
+                    "{prefix}limit{suffix}: {limit}\n{prefix}remaining{suffix}: {left}\n{prefix}reset{suffix}: {reset}"
+                )
+            };
+            for lines in [
+                three("ratelimit-", "", "60, 60;w=60", format!("{wait}")),
+                three("x-ratelimit-", "", "60, 60;window=1", format!("{wait}")),
+                three("x-ratelimit-", "", "60.0", format!("{at}")),
+                three("x-ratelimit-", "", "60", format!("{at}000")),
+                three("x-ratelimit-", "", "60", format!("1.5\nx-ratelimit-reset-after: {wait}.0")),
+                three("x-rate-limit-", "", "60", format!("{at}.000")),
+                three("x-beta-ratelimit-", "", "60", format!("{iso}")),
+                three("x-ratelimit-", "-requests", "60", format!("{minutes}m{seconds}s")),
+                three("x-ratelimit-", "-tokens", "60", format!("{wait}000ms")),
+                three("anthropic-ratelimit-input-tokens-", "", "60", format!("{iso}")),
+                format!("ratelimit: limit=60, remaining={left}, reset={wait}"),
+                format!("ratelimit: \"api\"; r={left}; t={wait}\nratelimit-policy: \"api\";q=60"),
+                format!("beta-ratelimit: API;a={left};w={wait}\nbeta-ratelimit-policy: api;q=60"),
+                format!(
+                    "ratelimit: day;a=900;w=9\nratelimit: b;a={};c=2;w={wait}\nratelimit-policy: day;q=999, b;q=120",
+                    left * 2
+                ),
+            ] {
+                let found =
+                    read(200, &lines).allowance.map(|is| (is.remaining, is.limit, is.reset));
+                assert_eq!(
+                    found,
+                    Some((left, Some(60), Some(Duration::from_secs(wait)))),
+                    "{lines}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn quirks_are_understood() {
+        let shop = read(200, "x-shopify-shop-api-call-limit: 32/40").allowance.unwrap();
+        assert_eq!((shop.remaining, shop.limit), (8, Some(40)));
+        let minute = read(200, "x-ratelimit-remaining: 0\nx-ratelimit-reset: 2027-01-15T08:01Z");
+        assert_eq!(minute.wait, Some(Duration::from_mins(1)));
+        for lines in
+            ["x-ratelimit-remaining-tokens: -1", "ratelimit: api;r=-1", "ratelimit: limit=9"]
+        {
+            assert_eq!(read(200, lines), Signal::default(), "{lines}");
+        }
+        assert_eq!(signal(StatusCode::OK, &headers("age: 3\nx-ratelimit-remaining: 0"), NOW), None);
+    }
+
+    #[test]
+    fn a_403_is_a_refusal_only_if_it_asks_for_a_wait() {
+        let quota = "x-ratelimit-remaining: 500\nx-ratelimit-reset: 1800000030";
+        assert!(read(403, &format!("{quota}\nretry-after: 60")).is_global);
+        assert_eq!(read(403, &format!("{quota}\nretry-after: 30")).wait, None);
+        assert_eq!(read(403, quota).wait, None);
+        let empty = read(403, "x-ratelimit-remaining: 0\nx-ratelimit-reset: 1800000030");
+        assert_eq!(empty.wait, Some(Duration::from_secs(30)));
+    }
+
+    #[test]
+    fn no_value_gives_a_panic_or_a_zero_wait() {
+        let mut rng = fastrand::Rng::with_seed(4);
+        let others =
+            ["ratelimit", "ratelimit-policy", "retry-after", "x-shopify-shop-api-call-limit"];
+        for _ in 0..5_000 {
+            let names = rng.choice(FAMILIES).unwrap().iter().chain(&others);
+            let headers =
+                names.map(|name| (HeaderName::from_static(name), noise(&mut rng))).collect();
+            let signal = signal(StatusCode::TOO_MANY_REQUESTS, &headers, NOW).unwrap();
+            assert_ne!(signal.wait, Some(Duration::ZERO));
+        }
+    }
+}
