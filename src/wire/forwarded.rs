@@ -1,6 +1,6 @@
 //! The hops in `X-Forwarded-For` and `Forwarded` (RFC 7239).
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr};
 
 use http::header::FORWARDED;
 use http::{HeaderMap, HeaderName};
@@ -26,12 +26,12 @@ pub(crate) fn hops<'a>(
     })
 }
 
-/// An address, with or without quotes, brackets and a port.
+/// An address, with or without quotes, brackets and a port, which may be hidden (RFC 7239 §6.3).
 pub(crate) fn address(text: &str) -> Option<IpAddr> {
     let text = text.trim().trim_matches('"');
     let host = match text.strip_prefix('[') {
         Some(bracketed) => bracketed.split_once(']')?.0,
         None => text,
     };
-    host.parse().or_else(|_| host.parse().map(|socket: SocketAddr| socket.ip())).ok()
+    host.parse().ok().or_else(|| host.split_once(':')?.0.parse::<Ipv4Addr>().ok().map(IpAddr::V4))
 }
