@@ -6,23 +6,36 @@ use http::header::FORWARDED;
 use http::{HeaderMap, HeaderName};
 
 /// Each hop's address, nearest first; `None` for one that is hidden or malformed.
-///
-/// Splitting ignores quotes. No address holds a comma, and an open quote in the forgeable left
-/// part must not swallow what the proxies appended.
 pub(crate) fn hops<'a>(
     headers: &'a HeaderMap,
     name: &HeaderName,
 ) -> impl Iterator<Item = Option<IpAddr>> + use<'a> {
     let is_structured = name == FORWARDED;
     let lines = headers.get_all(name).into_iter().rev();
-    let hops = lines.flat_map(|line| line.as_bytes().rsplit(|byte| *byte == b','));
-    hops.filter(|hop| !hop.trim_ascii().is_empty()).map(move |hop| {
-        let hop = str::from_utf8(hop).ok()?;
-        if !is_structured {
-            return address(hop);
+    let hops = lines.flat_map(|line| split_from_right(line.as_bytes(), b','));
+    hops.filter(|hop| !hop.trim_ascii().is_empty()).map(move |mut hop| {
+        if is_structured {
+            hop = split_from_right(hop, b';').find_map(|pair| {
+                let mut parts = pair.splitn(2, |byte| *byte == b'=');
+                parts.next()?.trim_ascii().eq_ignore_ascii_case(b"for").then(|| parts.next())?
+            })?;
         }
-        let mut pairs = hop.split(';').filter_map(|pair| pair.split_once('='));
-        address(pairs.find(|(name, _)| name.trim().eq_ignore_ascii_case("for"))?.1)
+        address(str::from_utf8(hop).ok()?)
+    })
+}
+
+/// Splits outside quotes, since a proxy may repeat the client's own text in them, as in `host`.
+///
+/// Quotes are paired from the right, so that an open one in the forgeable left part cannot swallow
+/// what the proxies appended.
+fn split_from_right(text: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {
+    let (mut place, mut is_quoted) = (text.len(), false);
+    text.rsplit(move |byte| {
+        place -= 1;
+        if *byte == b'"' {
+            is_quoted = !is_quoted || text[..place].ends_with(b"\\");
+        }
+        *byte == separator && !is_quoted
     })
 }
 
