@@ -287,7 +287,9 @@ impl Window {
         Some(Self(match (kind, rest.len()) {
             (0, 0) => State::Empty,
             (0, 16) => State::One(hit(rest)),
-            (0, len) if len % 16 == 0 => State::Many(Box::new(rest.chunks(16).map(hit).collect())),
+            (0, len) if len % 16 == 0 && rest.chunks(16).is_sorted_by_key(|it| hit(it).leaves) => {
+                State::Many(Box::new(rest.chunks(16).map(hit).collect()))
+            }
             (1, 24) => State::Smooth {
                 due: rest.get_u64(),
                 early: u16::try_from(rest.get_u64()).ok().filter(|early| *early < 1000)?,
