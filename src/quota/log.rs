@@ -39,8 +39,16 @@ impl Log {
         }
         // The window was shortened, or the clock stepped back.
         let latest = now + window + window / EXACT as u64;
-        for hit in self.hits.iter_mut().rev().take_while(|hit| hit.leaves > latest) {
-            hit.leaves = latest;
+        if self.hits.back().is_some_and(|hit| hit.leaves > latest) {
+            let mut units = 0u64;
+            while let Some(hit) = self.hits.pop_back_if(|hit| hit.leaves >= latest) {
+                units = units.saturating_add(hit.units);
+            }
+            self.hits.push_back(Hit { leaves: latest, units });
+        }
+        // A lone entry behaves the same in a log as outside one, which is how it is stored.
+        if self.hits.len() == 1 {
+            self.hits[0].leaves = self.hits[0].leaves.min(now + window);
         }
     }
 
