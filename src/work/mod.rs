@@ -101,6 +101,12 @@ impl Work {
         Ok(self.stage()?.commit()?.map(|(_, claim)| claim))
     }
 
+    /// False once the handler has asked to keep its response out of the store.
+    #[cfg(feature = "postgres")]
+    pub(crate) fn is_response_kept(&self) -> bool {
+        self.stage.as_ref().is_some_and(|stage| stage.kept() == Keep::Response)
+    }
+
     /// Takes the store's answer to a commit. If it failed, the handler stops and the key is freed.
     pub(crate) fn confirm(&self, outcome: Result<bool, StoreError>) -> Result<(), CommitError> {
         let result = outcome
