@@ -2,9 +2,17 @@
 //!
 //! Applications only choose a store. The other types here are for writing one.
 
+#[cfg(feature = "conformance")]
+pub mod conformance;
 mod error;
 mod future;
 mod memory;
+#[cfg(feature = "postgres")]
+mod postgres;
+#[cfg(feature = "redis")]
+mod redis;
+#[cfg(any(feature = "postgres", feature = "redis"))]
+mod remote;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,6 +24,10 @@ pub use self::error::StoreError;
 pub(crate) use self::future::Bounded;
 pub use self::future::StoreFuture;
 pub use self::memory::{MemoryStore, MemoryStoreBuilder};
+#[cfg(feature = "postgres")]
+pub use self::postgres::{PostgresStore, PostgresStoreBuilder};
+#[cfg(feature = "redis")]
+pub use self::redis::{RedisStore, RedisStoreBuilder};
 pub use crate::quota::{Action, Standing, Window};
 use crate::quota::{Algorithm, Quota};
 pub use crate::wire::saved::Saved;

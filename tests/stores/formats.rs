@@ -1,0 +1,173 @@
+//! Version 1 of the stored formats. The files in `v1/` never change: what a release has written
+//! must stay readable. They also pin the digests of callers and keys, the hash of a limit's name,
+//! the fingerprint, and the bytes of a window and of a response.
+
+use std::fmt::Write;
+
+use tower_steady::store::{Action, Charge};
+use tower_steady::{Limit, Quota, Reason, Store};
+
+use crate::app::{App, stack};
+use crate::sequences::Timed;
+use crate::servers::{Postgres, Redis};
+use crate::{act, charge};
+
+const REDIS: &str = include_str!("v1/redis.txt");
+const POSTGRES: &str = include_str!("v1/postgres.sql");
+
+fn app(timed: &Timed, name: &str, quota: Quota) -> App {
+    App::new(stack(timed.store.clone()).limit(Limit::new(name, quota)))
+}
+
+const LIMITS: [(&str, Quota); 3] = [
+    ("sliding", Quota::per_minute(7)),
+    ("fixed", Quota::per_minute(7).fixed()),
+    ("smooth", Quota::per_minute(7).smooth(7)),
+];
+
+/// Two requests in each limit, and one record.
+async fn write(timed: &mut Timed) {
+    for _ in 0..2 {
+        timed.advance(1_000_001).await;
+        for (name, quota) in LIMITS {
+            assert_eq!(
+                app(timed, name, quota).post("/same?b=2&a=1", "ada", "k1").await.status,
+                200
+            );
+        }
+    }
+}
+
+async fn read(timed: &mut Timed) {
+    timed.advance(3_000_000).await;
+    for (name, quota) in LIMITS {
+        let app = app(timed, name, quota);
+        let reply = app.post("/same?b=2&a=1", "ada", "k1").await;
+        assert_eq!((reply.status, reply.body.unwrap(), app.runs()), (200, "hello".into(), 0));
+        assert_eq!(reply.headers["x-answer"], "42");
+        assert_eq!(reply.headers["x-ratelimit-remaining"], "4", "{name}");
+    }
+}
+
+async fn expect_an_error_and_no_run(timed: &Timed, damage: &str) {
+    let app = App::new(stack(timed.store.clone()));
+    let reply = app.post("/same?b=2&a=1", "ada", "k1").await;
+    assert_eq!((reply.reason, app.runs()), (Some(Reason::StoreUnavailable), 0), "{damage}");
+}
+
+/// `damaged` shares a batch with another caller's request.
+async fn expect_one_failure(timed: &Timed, damaged: Charge) {
+    let requests = [damaged, damaged, damaged, charge()].map(|it| timed.store.charge(&[it]));
+    let verdicts = futures_util::future::join_all(requests).await;
+    assert_eq!(Vec::from_iter(verdicts.iter().map(Result::is_ok)), [false, false, false, true]);
+}
+
+/// The commands that would make the same keys, with strings in hexadecimal and the token zeroed.
+async fn dump(redis: &Redis) -> String {
+    let hex =
+        |bytes: Vec<u8>| bytes.iter().fold("0x".to_owned(), |text, it| text + &format!("{it:02x}"));
+    let (mut keys, mut text) = (redis.ask::<Vec<String>>("KEYS steady:*").await, String::new());
+    keys.sort();
+    for key in keys {
+        if key.contains(":w:") {
+            for entry in redis.ask::<Vec<Vec<u8>>>(&format!("LRANGE {key} 0 -1")).await {
+                writeln!(text, "RPUSH {key} {}", hex(entry)).unwrap();
+            }
+        } else if key.contains(":r:") {
+            let fields: std::collections::BTreeMap<String, Vec<u8>> =
+                redis.ask(&format!("HGETALL {key}")).await;
+            for (field, mut value) in fields {
+                if field == "state" {
+                    value[2..10].fill(0);
+                }
+                writeln!(text, "HSET {key} {field} {}", hex(value)).unwrap();
+            }
+        } else {
+            for (member, score) in
+                redis.ask::<Vec<(Vec<u8>, f64)>>(&format!("ZRANGE {key} 0 -1 WITHSCORES")).await
+            {
+                writeln!(text, "ZADD {key} {score} {}", hex(member)).unwrap();
+            }
+        }
+    }
+    text
+}
+
+async fn load(redis: &Redis, commands: &str) {
+    let bytes = |word: &str| match word.strip_prefix("0x") {
+        Some(hex) => Vec::from_iter(
+            (0..hex.len() / 2).map(|at| u8::from_str_radix(&hex[at * 2..][..2], 16).unwrap()),
+        ),
+        None => word.into(),
+    };
+    for line in commands.lines() {
+        let words: Vec<Vec<u8>> = line.split(' ').map(bytes).collect();
+        redis.send::<()>(redis::Cmd::new().arg(words)).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn redis_writes_and_reads_version_1_and_refuses_what_it_cannot_read() {
+    let redis = Redis::start("").await;
+    write(&mut Timed::redis(&redis).await).await;
+    let written = dump(&redis).await;
+    assert!(written == REDIS, "it wrote:\n{written}");
+
+    redis.tell("FLUSHALL").await;
+    load(&redis, REDIS).await;
+    let mut timed = Timed::redis(&redis).await;
+    read(&mut timed).await;
+
+    let key = &redis.ask::<Vec<String>>("KEYS *:r:*").await[0];
+    for damage in [
+        REDIS.replace("state 0x01", "state 0x02"),
+        REDIS.replace("head 0x01", "head 0x02"),
+        format!("{REDIS}HSET {key} state 0x0103"),
+        format!("{REDIS}HDEL {key} state"),
+        format!("{REDIS}HDEL {key} body"),
+        format!("SET {key} text"),
+    ] {
+        load(&redis, &damage).await;
+        expect_an_error_and_no_run(&timed, &damage).await;
+    }
+
+    let damaged = Charge { limit: 0xbad, ..charge() };
+    act(&timed.store, damaged, Action::Take(1)).await;
+    let key = &redis.ask::<Vec<String>>("KEYS *0000bad").await[0];
+    for damage in [format!("LSET {key} 0 0x02{}", "00".repeat(48)), format!("SET {key} text")] {
+        load(&redis, &damage).await;
+        expect_one_failure(&timed, damaged).await;
+    }
+}
+
+#[tokio::test]
+async fn postgres_writes_and_reads_version_1_and_refuses_what_it_cannot_read() {
+    let postgres = Postgres::start().await;
+    let mut timed = Timed::postgres(&postgres).await;
+    write(&mut timed).await;
+    let dump = "SET timezone = 'UTC'; UPDATE tower_steady_records SET token = 0;
+        SELECT format('INSERT INTO tower_steady_windows VALUES (%L, %L, %L);', id, state, expires)
+        FROM tower_steady_windows ORDER BY id;
+        SELECT format('INSERT INTO tower_steady_records VALUES (%L, %L, %L, %L, %L, %L, %L, %L, %L, %L, %L);',
+            caller, id, version, phase, token, fingerprint, lease_ends, expires, size, head, body)
+        FROM tower_steady_records";
+    let written = postgres.ask(dump).await.join("\n") + "\n";
+    assert!(written == POSTGRES, "it wrote:\n{written}");
+
+    let restore =
+        format!("DELETE FROM tower_steady_windows; DELETE FROM tower_steady_records; {POSTGRES}");
+    postgres.ask(&restore).await;
+    read(&mut timed).await;
+
+    for damage in
+        ["version = 2", "phase = 'other'", "fingerprint = 'short'", "body = NULL", r"head = '\x02'"]
+    {
+        postgres.ask(&format!("{restore} UPDATE tower_steady_records SET {damage}")).await;
+        expect_an_error_and_no_run(&timed, damage).await;
+    }
+
+    let damaged = charge();
+    act(&timed.store, damaged, Action::Take(1)).await;
+    postgres.ask("UPDATE tower_steady_windows SET state = set_byte(state, 0, 2)").await;
+    expect_one_failure(&timed, damaged).await;
+}

@@ -1,0 +1,58 @@
+//! The stores against real servers, which each test starts for itself. `tests/run` installs them.
+
+mod app;
+mod everywhere;
+mod formats;
+mod outages;
+mod payments;
+mod postgres;
+mod proxy;
+mod redis;
+mod sequences;
+mod servers;
+mod topology;
+
+use std::time::{Duration, Instant};
+
+use tower_steady::store::{Action, Charge, Claim, Id, Key, Saved, Standing};
+use tower_steady::{Quota, Store};
+
+const HOUR: Duration = Duration::from_hours(1);
+
+/// Waits until `is_true` holds, for far longer than it should need.
+async fn eventually(what: &str, mut is_true: impl AsyncFnMut() -> bool) {
+    let give_up = Instant::now() + Duration::from_secs(60);
+    while !is_true().await {
+        assert!(Instant::now() < give_up, "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
+fn random_id() -> Id {
+    Id(fastrand::u128(..).to_be_bytes())
+}
+
+/// A new caller's request, against 100 an hour.
+fn charge() -> Charge {
+    Charge { caller: random_id(), limit: 1, quota: Quota::per_hour(100), action: Action::Take(1) }
+}
+
+async fn act(store: &impl Store, charge: Charge, action: Action) -> Standing {
+    store.charge(&[Charge { action, ..charge }]).await.unwrap()[0]
+}
+
+/// A new caller's claim.
+fn claim() -> Claim {
+    Claim {
+        key: Key { caller: random_id(), id: random_id() },
+        fingerprint: random_id(),
+        token: fastrand::u64(..),
+        committed: true,
+        lease: HOUR,
+        ttl: HOUR,
+    }
+}
+
+fn saved(size: usize) -> Option<Saved> {
+    Some(Saved { head: b"\x01\0\xc8\0\0\0\0"[..].into(), body: vec![7; size].into() })
+}
