@@ -93,7 +93,6 @@ impl CallError {
         if let Kind::Throttled(wait) = self.kind { wait } else { None }
     }
 
-    #[cfg(feature = "tonic")]
     pub(crate) fn kind(&self) -> Kind {
         self.kind
     }

@@ -243,6 +243,7 @@ impl Course {
         let may_fail_yet = Dialect::of(&response.headers) == Some(Dialect::Native)
             && !response.headers.contains_key(grpc::STATUS)
             && self.is_repeatable
+            && self.retries < self.plan.policy.max_retries
             && self.body.has_ended();
         may_fail_yet.then_some((1, TRAILER_PATIENCE))
     }

@@ -101,7 +101,10 @@ where
         let plan = match parts.extensions.get::<RetryPolicy>() {
             Some(policy) => own(policy.clone()),
             None => self.rules.plans.find((&parts).into()).cloned().unwrap_or_else(|| {
-                own(RetryPolicy::new().max_body(0).classify(|_| Some(super::Verdict::Done)))
+                own(RetryPolicy::new()
+                    .max_retries(0)
+                    .max_body(0)
+                    .classify(|_| Some(super::Verdict::Done)))
             }),
         };
         let (head, has_timeout) = Packed::new(&parts);

@@ -35,15 +35,7 @@ pub(super) struct Mark {
     pub(super) number: u64,
     /// How many were done when it was sent. All others may have reached the server after it.
     pub(super) done_before: u64,
-}
-
-/// What a reading did to the ceiling.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Change {
-    Kept,
-    Renewed,
-    /// This many units went to requests that the gauge did not count.
-    Dropped(u64),
+    ceiling: Option<u64>,
 }
 
 impl Gauge {
@@ -83,7 +75,7 @@ impl Gauge {
         }
         self.sent += 1;
         self.last_sent = Some(now);
-        Mark { number: self.sent, done_before: self.done }
+        Mark { number: self.sent, done_before: self.done, ceiling: self.ceiling }
     }
 
     pub(super) fn finish(&mut self, mark: Mark) {
@@ -95,21 +87,33 @@ impl Gauge {
         self.sent - mark.done_before - 1
     }
 
-    /// Takes the answer that `remaining` of `limit` were left after the marked request.
-    pub(super) fn read(&mut self, mark: Mark, remaining: u64, limit: Option<u64>) -> Change {
+    /// How many units went to requests that the gauge did not count, if `remaining` of `limit` were
+    /// left after the marked one. A refusal shows that there was not even one for that request.
+    pub(super) fn missing(
+        &self,
+        mark: Mark,
+        remaining: u64,
+        limit: Option<u64>,
+        is_refusal: bool,
+    ) -> u64 {
+        let most = remaining + self.sent - u64::from(is_refusal && remaining == 0);
+        mark.ceiling.or(limit).map_or(0, |expected| expected.saturating_sub(most))
+    }
+
+    /// Takes the answer that `remaining` were left after the marked request. Returns whether the
+    /// ceiling now rests on that answer.
+    pub(super) fn read(&mut self, mark: Mark, remaining: u64) -> bool {
         let (least, most) = (remaining + mark.done_before + 1, remaining + self.sent);
         if mark.number < self.newest {
             self.ceiling = self.ceiling.map(|ceiling| ceiling.min(most));
-            return Change::Kept;
+            return false;
         }
         self.newest = mark.number;
-        let change = match (self.ceiling, self.ceiling.or(limit)) {
-            (_, Some(expected)) if expected > most => Change::Dropped(expected - most),
-            (Some(ceiling), _) if ceiling > least => return Change::Kept,
-            _ => Change::Renewed,
-        };
-        self.ceiling = Some(least);
-        change
+        let still_holds = self.ceiling.is_some_and(|ceiling| least < ceiling && ceiling <= most);
+        if !still_holds {
+            self.ceiling = Some(least);
+        }
+        !still_holds
     }
 
     /// Takes the answer to a request that it did not count: at least `room` is left.

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use super::gauge::{Block, Change, Gauge, Mark, PATIENCE};
+use super::gauge::{Block, Gauge, Mark, PATIENCE};
 use crate::wire::allowance::{Allowance, Signal};
 
 /// The most endpoints, and the most shared quotas, that are told apart. Further endpoints count as one.
@@ -39,6 +39,8 @@ struct Endpoint {
     tie: Tie,
     /// How many requests to other endpoints were done before the one that set the ceiling.
     others_before: u64,
+    /// The latest `remaining`, and how many requests had been sent in all when it came.
+    latest: Option<(u64, u64)>,
     last_used: Instant,
 }
 
@@ -68,6 +70,7 @@ pub(super) struct Ticket {
     own: Mark,
     all: Mark,
     shared: Option<(u64, Mark)>,
+    others_before: u64,
     is_guess: bool,
 }
 
@@ -132,7 +135,7 @@ impl Learned {
             if let Some(block) = shared.unwrap_or(&it.own).block(now) {
                 return Err(block);
             }
-            let is_alone = it.own.is_known() && self.others_since(it) == 0;
+            let is_alone = it.own.is_known() && self.all.sent() - it.own.sent() <= it.others_before;
             if shared.is_some() || it.tie == Tie::Apart || is_alone || !it.own.has_room(now) {
                 return Ok(false);
             }
@@ -146,10 +149,6 @@ impl Learned {
         }
     }
 
-    fn others_since(&self, endpoint: &Endpoint) -> u64 {
-        (self.all.sent() - endpoint.own.sent()).saturating_sub(endpoint.others_before)
-    }
-
     /// Counts a request, if it may go.
     pub(super) fn admit(&mut self, endpoint: u64, now: Instant) -> Result<Ticket, Block> {
         let is_guess = self.check(endpoint, now)?;
@@ -158,6 +157,7 @@ impl Learned {
             own: Gauge::default(),
             tie: Tie::Unsure,
             others_before: 0,
+            latest: None,
             last_used: now,
         });
         it.last_used = now;
@@ -170,7 +170,15 @@ impl Learned {
         if let Some(pause) = &mut self.pause {
             pause.credits -= 1;
         }
-        Ok(Ticket { endpoint, sent_at: now, own, all, shared, is_guess })
+        Ok(Ticket {
+            endpoint,
+            sent_at: now,
+            own,
+            all,
+            shared,
+            others_before: it.others_before,
+            is_guess,
+        })
     }
 
     /// Ends a request, and learns from its answer. No wait is believed beyond `max_wait`.
@@ -207,44 +215,54 @@ impl Learned {
             gauge.finish(*mark);
         }
         match signal.allowance {
-            Some(allowance) => {
-                self.read(ticket, allowance, until.filter(|_| !signal.is_global), now)
-            }
+            Some(allowance) => self.read(
+                ticket,
+                allowance,
+                signal.is_refusal,
+                until.filter(|_| !signal.is_global),
+                now,
+            ),
             // An error may come from a proxy that knows nothing of the quota.
             None if answer.is_some_and(|answer| answer.is_success) => {
                 it.own.forget(ticket.own);
+                shared.into_iter().for_each(|(gauge, mark)| gauge.forget(mark));
                 it.tie = if it.own.is_known() { it.tie } else { Tie::Apart };
             }
             None => {}
         }
     }
 
-    fn read(&mut self, ticket: Ticket, allowance: Allowance, until: Option<Instant>, now: Instant) {
-        let Some(others) = self.endpoints.get(&ticket.endpoint).map(|it| self.others_since(it))
-        else {
-            return;
-        };
+    fn read(
+        &mut self,
+        ticket: Ticket,
+        allowance: Allowance,
+        is_refusal: bool,
+        until: Option<Instant>,
+        now: Instant,
+    ) {
         let Some(it) = self.endpoints.get_mut(&ticket.endpoint) else { return };
         let (remaining, limit) = (u64::from(allowance.remaining), allowance.limit.map(u64::from));
-        let had_baseline = it.own.is_known() || limit.is_some();
-        let change = it.own.read(ticket.own, remaining, limit);
-        it.own.hold(until);
-        self.all.read(ticket.all, remaining, None);
-        self.all.hold(until);
-        if change != Change::Kept {
-            it.others_before = ticket.all.done_before.saturating_sub(ticket.own.done_before);
-        }
-        // A drop that our other requests cannot explain is another process's doing.
-        if allowance.name.is_some() || matches!(change, Change::Dropped(lost) if lost <= others) {
+        let missing = it.own.missing(ticket.own, remaining, limit, is_refusal);
+        let others = (self.all.sent() - it.own.sent()).saturating_sub(ticket.others_before);
+        // Had they all shared, each request wholly between two readings would have taken a unit.
+        let fell_too_little =
+            it.latest.replace((remaining, self.all.sent())).is_some_and(|(before, sent)| {
+                remaining < before
+                    && before - remaining <= ticket.all.done_before.saturating_sub(sent)
+            });
+        // A loss that our other requests cannot explain is another process's doing.
+        if allowance.name.is_some() || (1..=others).contains(&missing) {
             let quota = allowance.name.or(limit).unwrap_or_default();
             it.tie = Tie::Shared { quota, until: now + MEMORY };
-        } else if ticket.is_guess
-            && had_baseline
-            && remaining > 0
-            && !matches!(change, Change::Dropped(_))
-        {
-            it.tie = it.shared_quota(now).map_or(Tie::Apart, |_| it.tie);
+        } else if fell_too_little && it.shared_quota(now).is_none() {
+            it.tie = Tie::Apart;
         }
+        if it.own.read(ticket.own, remaining) {
+            it.others_before = ticket.all.done_before.saturating_sub(ticket.own.done_before);
+        }
+        it.own.hold(until);
+        self.all.read(ticket.all, remaining);
+        self.all.hold(until);
         let Some(quota) = it.shared_quota(now) else { return };
         if self.shared.len() >= MAX_ENDPOINTS && !self.shared.contains_key(&quota) {
             self.shared.retain(|_, gauge| !gauge.is_idle(now));
@@ -255,7 +273,7 @@ impl Learned {
         let gauge = self.shared.entry(quota).or_default();
         match ticket.shared {
             Some((counted_in, mark)) if counted_in == quota => {
-                gauge.read(mark, remaining, None);
+                gauge.read(mark, remaining);
             }
             _ => gauge.lower(remaining.saturating_sub(self.all.rivals(ticket.all))),
         }

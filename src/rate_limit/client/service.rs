@@ -19,7 +19,7 @@ use super::learned::Ticket;
 use super::line::{Rejection, Turn};
 use super::pool::{Flight, Pool};
 use crate::body::{Body, HttpBody};
-use crate::call::{self, CallError, CallFuture, Due, Kind, Report, Transport};
+use crate::call::{self, CallError, CallFuture, Due, Kind, Report, Stop, Transport};
 use crate::caller::{Caller, Name};
 use crate::config::opaque_debug;
 use crate::head::Head;
@@ -108,7 +108,12 @@ impl Client {
         }
         drop(waiter);
         let admitted = admitted.unwrap_or_else(|| Err(CallError::new(Kind::Throttled(None), None)));
-        let (ticket, mut held) = admitted.inspect_err(|_| observe::count!("throttled"))?;
+        let (ticket, mut held) = admitted.inspect_err(|error| {
+            observe::count!("throttled");
+            if let Kind::Throttled(_) = error.kind() {
+                report.set_stop(Stop::Deadline);
+            }
+        })?;
         let flight = Flight { pool: &pool, ticket, answer: None, time, max_wait: self.max_wait };
         report.set_held(false);
         due.inspect(|due| due.refresh(&mut parts.headers));

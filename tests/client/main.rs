@@ -1,0 +1,19 @@
+//! The client side, through the public API: on a manual clock, and over loopback sockets.
+
+mod bodies;
+mod contracts;
+mod declared;
+mod gateway;
+mod grpc;
+mod keys;
+mod learned;
+#[cfg(feature = "reqwest")]
+mod on_reqwest;
+mod retries;
+#[cfg(feature = "hyper")]
+mod sockets;
+mod support;
+mod timeouts;
+
+#[path = "../../examples/common/demo.rs"]
+mod demo;

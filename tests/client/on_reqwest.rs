@@ -1,0 +1,134 @@
+//! The stack as reqwest middleware.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use axum::Router;
+use axum::response::Redirect;
+use axum::routing::any;
+use bytes::Bytes;
+use http::StatusCode;
+use parking_lot::Mutex;
+use reqwest::multipart::Form;
+use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, Next};
+use serde_json::{Value, json};
+use tower_steady::{CallError, CallTimeout, Report, Route};
+
+use crate::support::*;
+
+fn plain() -> reqwest::Client {
+    reqwest::Client::builder().no_proxy().build().unwrap()
+}
+
+fn keyed() -> ClientWithMiddleware {
+    quick().keys(Route::any()).build().unwrap().reqwest(plain())
+}
+
+/// Fails every other request to `/echo`, and logs the bodies.
+async fn flaky() -> (String, Arc<Mutex<Vec<Bytes>>>) {
+    let bodies = Arc::new(Mutex::new(Vec::new()));
+    let log = bodies.clone();
+    let echo = async move |body: Bytes| {
+        log.lock().push(body.clone());
+        (if log.lock().len() % 2 == 1 { StatusCode::BAD_GATEWAY } else { StatusCode::OK }, body)
+    };
+    let app = Router::new()
+        .route("/echo", any(echo))
+        .route("/moved", any(async || Redirect::temporary("/echo")))
+        .route("/loop", any(async || Redirect::temporary("/loop")))
+        .fallback(std::future::pending::<()>);
+    (serve(app).await, bodies)
+}
+
+#[tokio::test]
+async fn json_survives_a_redirect_and_a_retry_and_the_response_keeps_its_url() {
+    let (url, _) = flaky().await;
+    let response =
+        keyed().post(format!("{url}/moved")).json(&json!({ "n": 1 })).send().await.unwrap();
+    assert_eq!((response.url().path(), response.content_length()), ("/echo", Some(7)));
+    assert!(response.remote_addr().is_some());
+    assert_eq!(response.extensions().get::<Report>().unwrap().attempts(), 2);
+    assert_eq!(response.json::<Value>().await.unwrap(), json!({ "n": 1 }));
+}
+
+#[tokio::test]
+async fn a_multipart_form_is_sent_again_byte_for_byte() {
+    let (url, bodies) = flaky().await;
+    let form = Form::new().text("name", "tea").text("size", "large");
+    let response = keyed().post(format!("{url}/echo")).multipart(form).send().await.unwrap();
+    assert!(response.text().await.unwrap().contains("large"));
+    let bodies = bodies.lock();
+    assert_eq!((bodies.len(), &bodies[0]), (2, &bodies[1]));
+}
+
+#[tokio::test]
+async fn middleware_inside_the_stack_sees_each_attempt() {
+    struct Count(Arc<AtomicUsize>);
+
+    #[async_trait::async_trait]
+    impl reqwest_middleware::Middleware for Count {
+        async fn handle(
+            &self,
+            request: reqwest::Request,
+            extensions: &mut http::Extensions,
+            next: Next<'_>,
+        ) -> reqwest_middleware::Result<reqwest::Response> {
+            assert_eq!((extensions.get(), request.timeout()), (Some(&7u8), Some(&secs(50))));
+            self.0.fetch_add(1, SeqCst);
+            next.run(request, extensions).await
+        }
+    }
+
+    let ((url, _), count) = (flaky().await, Arc::new(AtomicUsize::new(0)));
+    let client = ClientBuilder::new(plain())
+        .with(quick().build().unwrap())
+        .with(Count(count.clone()))
+        .build();
+    let response =
+        client.get(format!("{url}/echo")).timeout(secs(50)).with_extension(7u8).send().await;
+    assert_eq!((response.unwrap().status().as_u16(), count.load(SeqCst)), (200, 2));
+}
+
+#[tokio::test]
+async fn an_error_has_the_key_and_no_query() {
+    let ((url, _), (_socket, dead)) = (flaky().await, deaf());
+    let hurried = CallTimeout::new().attempt(millis(20));
+    let error =
+        keyed().post(format!("{url}/hang")).with_extension(hurried).send().await.unwrap_err();
+    let found = CallError::find(&error).unwrap();
+    assert!(found.is_timeout() && found.report().attempts() == 4 && found.report().key().is_some());
+
+    let error = keyed().post(format!("{dead}/?api_key=SECRET")).send().await.unwrap_err();
+    assert_eq!(CallError::find(&error).unwrap().report().attempts(), 4);
+    assert!(!format!("{error} {error:?}").contains("SECRET"));
+
+    let error = keyed().get(format!("{url}/loop")).send().await.unwrap_err();
+    assert_eq!(CallError::find(&error).unwrap().report().attempts(), 1);
+}
+
+#[tokio::test]
+async fn a_post_that_was_done_and_then_redirected_to_a_dead_port_is_not_resent() {
+    let ((_socket, dead), charges) = (deaf(), Arc::new(AtomicUsize::new(0)));
+    let counter = charges.clone();
+    let url = serve(Router::new().fallback(async move || {
+        counter.fetch_add(1, SeqCst);
+        Redirect::to(&dead)
+    }))
+    .await;
+    let error =
+        quick().build().unwrap().reqwest(plain()).post(url).body("5").send().await.unwrap_err();
+    assert_eq!(
+        (charges.load(SeqCst), CallError::find(&error).unwrap().is_never_sent()),
+        (1, false)
+    );
+}
+
+#[tokio::test]
+async fn extensions_that_are_used_twice_get_a_report_for_each_call() {
+    let ((url, _), client, mut extensions) = (flaky().await, keyed(), http::Extensions::new());
+    for _ in 0..2 {
+        let request = client.get(format!("{url}/echo")).build().unwrap();
+        client.execute_with_extensions(request, &mut extensions).await.unwrap();
+        assert_eq!(extensions.get::<Report>().unwrap().attempts(), 2);
+    }
+}

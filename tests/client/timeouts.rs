@@ -1,0 +1,192 @@
+//! Attempts, whole calls and bodies.
+
+use std::task::Poll;
+use std::time::Duration;
+
+use http::{Request, Response};
+use http_body_util::BodyExt;
+use tower::{BoxError, Layer, Service, ServiceBuilder, ServiceExt, service_fn};
+use tower_steady::timeout::{BodyTimedOut, BodyTimeout};
+use tower_steady::{
+    Body, CallTimeout, Limit, Quota, RateLimitLayer, RetryLayer, Route, Stop, TimeoutLayer,
+};
+
+use crate::support::*;
+
+fn within(seconds: u64) -> CallTimeout {
+    CallTimeout::new().deadline(secs(seconds))
+}
+
+fn hang() -> Reply {
+    reply(200, "").after(secs(100_000))
+}
+
+#[tokio::test(start_paused = true)]
+async fn by_default_a_server_that_allows_120_seconds_answers_first() {
+    let rig = Rig::new();
+    let client = rig.then_ok([reply(504, "").after(secs(120)), hang()]).behind(rig.stack());
+    assert_eq!(status(&rig.run(client.send(ask("POST /"))).await), 504);
+    let error = rig.run(client.send(ask("POST /"))).await.unwrap_err();
+    assert!(error.is_timeout() && !error.is_never_sent());
+    assert_eq!((rig.now(), error.report().stop()), (secs(245), Some(Stop::NotRepeatable)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_attempt_that_hangs_is_retried_after_its_routes_limit() {
+    for (request, limit) in [
+        (ask("GET /quick"), 35),
+        (ask("GET /quick?ai_mode"), 125),
+        (with(ask("GET /quick"), CallTimeout::new().attempt(secs(2))), 2),
+    ] {
+        let rig = Rig::new();
+        let server = rig.then_ok([hang()]);
+        let stack = rig.stack().timeout(|timeouts| {
+            timeouts
+                .policy(CallTimeout::new().attempt(secs(35)))
+                .route("?ai_mode", CallTimeout::new())
+        });
+        assert_eq!(status(&rig.run(server.behind(stack).send(request)).await), 200);
+        assert_eq!(server.times(), [0, limit * 1_000 + 1_000]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_deadline_ends_the_call_and_the_error_keeps_its_report() {
+    let rig = Rig::new();
+    let client = rig.then_ok([reply(503, ""), hang()]).behind(rig.stack().keys(Route::any()));
+    let error = rig.run(client.send(with(ask("POST /"), within(10)))).await.unwrap_err();
+    let report = error.report();
+    assert!(error.is_timeout() && report.key().is_some());
+    assert_eq!((rig.now(), report.attempts(), report.stop()), (secs(10), 2, Some(Stop::Deadline)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_past_the_deadline_returns_the_response_at_once() {
+    let rig = Rig::new();
+    let client = rig.then_ok([reply(429, "retry-after: 30")]).behind(rig.stack());
+    let outcome = rig.run(client.send(with(ask("GET /"), within(10)))).await;
+    assert_eq!(
+        (status(&outcome), report(&outcome).stop(), rig.now()),
+        (429, Some(Stop::Deadline), secs(0))
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_that_runs_out_of_time_fails_and_by_default_none_does() {
+    let body = |limits| CallTimeout::new().body(limits);
+    for (policy, fails_at) in [
+        (body(BodyTimeout::new().total(millis(3_200))), Some(3_200)),
+        (body(BodyTimeout::new().idle(millis(400))), Some(400)),
+        (CallTimeout::new().deadline(millis(2_200)), Some(2_200)),
+        (CallTimeout::new(), None),
+    ] {
+        let (rig, (sender, trickle)) = (Rig::new(), open());
+        let server = rig.clone();
+        tokio::spawn(async move {
+            for _ in 0..400 {
+                server.sleep(millis(500)).await;
+                let _ = sender.send(data("x"));
+            }
+        });
+        let client = rig.then_ok([reply(200, "").body(trickle)]).behind(rig.stack());
+        let response = rig.run(client.send(with(ask("GET /"), policy))).await.unwrap();
+        let error = rig.run(response.collect()).await.err();
+        assert_eq!(
+            error.is_some_and(|error| error.is::<BodyTimedOut>()).then(|| rig.now().as_millis()),
+            fails_at
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handlers_deadline_carries_over_to_its_calls() {
+    let rig = Rig::new();
+    let upstream = rig.mock(|_, _| reply(503, ""));
+    let client = upstream.behind(rig.stack());
+    let handler = service_fn(move |_| client.send(ask("GET /")));
+    let server = TimeoutLayer::server().policy(secs(5)).clock(rig.clock.clone()).build().unwrap();
+    let response = rig.run(server.layer(handler).oneshot(ask("GET /"))).await.unwrap();
+    assert_eq!((response.status().as_u16(), upstream.times()), (503, vec![0, 1_000, 3_000]));
+    assert_eq!(rig.now(), secs(3), "a wait of 4 s would have outlasted the handler");
+}
+
+#[derive(Clone)]
+struct Unready(fn() -> Poll<Result<(), BoxError>>);
+
+impl Service<Request<Body>> for Unready {
+    type Response = Response<Body>;
+    type Error = BoxError;
+    type Future = std::future::Pending<Result<Response<Body>, BoxError>>;
+
+    fn poll_ready(&mut self, _: &mut std::task::Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.0()
+    }
+
+    fn call(&mut self, _: Request<Body>) -> Self::Future {
+        panic!("called without being ready")
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_transport_that_is_never_ready_times_out_and_a_broken_one_fails_at_once() {
+    let rig = Rig::new();
+    let stack = rig.stack().build().unwrap();
+    let stuck = stack.wrap(Unready(|| Poll::Pending));
+    for _ in 0..2 {
+        assert!(rig.run(stuck.send(with(ask("GET /"), within(5)))).await.unwrap_err().is_timeout());
+    }
+    let broken = stack.wrap(Unready(|| Poll::Ready(Err("closed".into()))));
+    assert!(rig.run(broken.send(ask("GET /"))).await.unwrap_err().is_never_sent());
+    assert_eq!(rig.now(), secs(10));
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_wait_holds_a_permit_of_the_transport() {
+    let rig = Rig::new();
+    let server = rig.mock(|_, request| {
+        reply(if request.uri.path() == "/down" { 503 } else { 200 }, "").after(millis(10))
+    });
+    let transport =
+        ServiceBuilder::new().buffer(1).concurrency_limit(1).service(server.wire.clone());
+    let stack = rig
+        .stack()
+        .rate_limit(|limits| limits.route("/rare", [Limit::new("rare", Quota::per_minute(1))]));
+    let client = stack.build().unwrap().wrap(transport);
+    rig.all(
+        ["GET /down", "GET /rare", "GET /rare", "GET /free"].map(|line| client.send(ask(line))),
+    )
+    .await;
+    assert_eq!(server.times(), [0, 10, 20, 1_010, 3_020, 7_030, 60_020]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_layers_work_alone_and_in_a_stack_of_ones_own() {
+    let rig = Rig::new();
+    let clock = || rig.clock.clone();
+    let timeout =
+        TimeoutLayer::client().policy(within(10).attempt(secs(3))).clock(clock()).build().unwrap();
+    let server = rig.mock(|_, _| hang());
+    assert!(
+        rig.run(timeout.layer(server.wire.clone()).oneshot(ask("GET /")))
+            .await
+            .unwrap_err()
+            .is_timeout()
+    );
+    assert_eq!(rig.now(), secs(3));
+
+    let (call, attempt) = timeout.split();
+    let client = ServiceBuilder::new()
+        .layer(call)
+        .layer(RetryLayer::client().policy(exact()).clock(clock()).build().unwrap())
+        .layer(RateLimitLayer::client().clock(clock()).build().unwrap())
+        .layer(attempt)
+        .service(server.wire.clone());
+    assert_eq!(rig.run(client.oneshot(ask("GET /"))).await.unwrap_err().report().attempts(), 3);
+    assert_eq!((server.times(), rig.now()), (vec![0, 3_000, 7_000, 12_000], secs(13)));
+}
+
+#[test]
+fn a_zero_limit_is_named() {
+    let error = TimeoutLayer::client().policy(CallTimeout::new().attempt(Duration::ZERO)).build();
+    assert!(error.unwrap_err().to_string().starts_with("attempt"));
+}
