@@ -68,8 +68,8 @@ impl Fault {
     #[cfg(feature = "hyper")]
     fn proved_by_hyper(cause: Cause<'_>) -> Option<Self> {
         if let Some(error) = cause.downcast_ref::<hyper_util::client::legacy::Error>() {
-            // Only a request that it cannot send at all, as with a relative URI, has no source.
-            let is_invalid = error.source().is_none().then_some(Self::Lasting);
+            // Only its text tells of a request that cannot be sent at all, as with a relative URI.
+            let is_invalid = error.to_string().contains("(User").then_some(Self::Lasting);
             return error.is_connect().then_some(Self::Unsent).or(is_invalid);
         }
         if let Some(error) = cause.downcast_ref::<hyper::Error>() {

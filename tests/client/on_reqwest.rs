@@ -132,3 +132,15 @@ async fn extensions_that_are_used_twice_get_a_report_for_each_call() {
         assert_eq!(extensions.get::<Report>().unwrap().attempts(), 2);
     }
 }
+
+#[tokio::test]
+async fn a_client_without_redirects_can_vouch_for_a_failed_connection() {
+    let (_socket, dead) = deaf();
+    let policy = exact().backoff(millis(1)).classify(|outcome| {
+        let error = outcome.error?.source()?.downcast_ref::<reqwest::Error>()?;
+        error.is_connect().then_some(tower_steady::retry::Verdict::Unprocessed)
+    });
+    let client = quick().build().unwrap().reqwest(plain());
+    let error = client.post(dead).with_extension(policy).send().await.unwrap_err();
+    assert_eq!(CallError::find(&error).unwrap().report().attempts(), 4);
+}
