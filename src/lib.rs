@@ -27,6 +27,10 @@ pub mod timeout;
 
 pub mod stack;
 
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod properties;
+
 pub use body::{Body, HttpBody};
 pub use call::{CallError, Report, Stop, Transport};
 pub use caller::{Caller, Proxies};

@@ -59,7 +59,7 @@ impl Fingerprint {
     }
 
     /// A fast hash will do, as a request is only ever compared with one from the same caller.
-    pub(super) fn of(&self, request: Head<'_>, body: &[u8]) -> Id {
+    pub(crate) fn of(&self, request: Head<'_>, body: &[u8]) -> Id {
         let mut parts = Parts::default();
         parts.add(request.method.as_str().as_bytes());
         parts.add(request.full_path().as_bytes());

@@ -169,7 +169,7 @@ impl KeyPolicy {
 
     /// The request's key, if it has one that counts.
     #[inline]
-    pub(super) fn key<'a>(&self, headers: &'a HeaderMap) -> Result<Option<Cow<'a, str>>, Reason> {
+    pub(crate) fn key<'a>(&self, headers: &'a HeaderMap) -> Result<Option<Cow<'a, str>>, Reason> {
         let mut keys =
             headers.get_all(&self.header).into_iter().map(|value| parse_key(value.as_bytes()));
         let is_valid =
