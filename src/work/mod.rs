@@ -82,13 +82,14 @@ impl Work {
     }
 
     /// Says that the request had no effect, so that its key is freed instead of bound to the response.
+    /// A later [`commit`](Self::commit) takes that back.
     pub fn nothing_happened(&self) {
-        self.stage.iter().for_each(|stage| stage.keep(Keep::Nothing));
+        self.stage.iter().for_each(Stage::void);
     }
 
     /// Keeps the response out of the store. A repeat is told that the request was done, and no more.
     pub fn keep_secret(&self) {
-        self.stage.iter().for_each(|stage| stage.keep(Keep::Fact));
+        self.stage.iter().for_each(Stage::keep_secret);
     }
 
     fn stage(&self) -> Result<&Stage, CommitError> {

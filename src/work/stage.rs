@@ -15,7 +15,9 @@ pub(crate) struct Stage(Arc<Mutex<State>>);
 #[derive(Default)]
 struct State {
     phase: Phase,
-    keep: Keep,
+    /// The handler says that nothing happened, and has not committed since.
+    is_void: bool,
+    is_secret: bool,
     /// The handler marks the commit point itself.
     is_marked: bool,
     /// An idempotency layer has taken this stage for a keyed request.
@@ -43,9 +45,8 @@ enum Phase {
 }
 
 /// What to store of a keyed request.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Keep {
-    #[default]
     Response,
     /// Only that it was done.
     Fact,
@@ -105,6 +106,9 @@ impl Stage {
         match state.phase {
             Phase::Cancelled => return Err(CommitError::Cancelled),
             _ if !state.is_marked => return Err(CommitError::NotMarked),
+            _ => state.is_void = false,
+        }
+        match state.phase {
             Phase::Committed => return Ok(None),
             _ if state.claim.is_some() => state.phase = Phase::Committing,
             _ => state.phase = Phase::Committed,
@@ -160,16 +164,22 @@ impl Stage {
         state.phase == Phase::Committed || (state.is_detached && !state.is_marked)
     }
 
-    pub(super) fn keep(&self, keep: Keep) {
-        self.0.lock().keep = keep;
+    pub(super) fn void(&self) {
+        self.0.lock().is_void = true;
+    }
+
+    pub(super) fn keep_secret(&self) {
+        self.0.lock().is_secret = true;
     }
 
     pub(crate) fn kept(&self) -> Keep {
         let state = self.0.lock();
-        if matches!(state.phase, Phase::Cancelled | Phase::Refused) {
+        if state.is_void || matches!(state.phase, Phase::Cancelled | Phase::Refused) {
             Keep::Nothing
+        } else if state.is_secret {
+            Keep::Fact
         } else {
-            state.keep
+            Keep::Response
         }
     }
 

@@ -301,3 +301,18 @@ async fn detached_work_is_capped_and_can_be_awaited_at_shutdown() {
         ("200 1 replayed", 2)
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_commit_takes_back_that_nothing_happened_but_not_that_the_response_is_secret() {
+    for (script, repeat) in [
+        ("nothing commit effect", "200 1 replayed"),
+        ("commit nothing commit effect", "200 1 replayed"),
+        ("secret nothing commit effect", "409 idempotency_response_not_stored"),
+        ("commit nothing secret", "200 1 created"),
+    ] {
+        for Layers { app, .. } in both_orders() {
+            marked(script).key("k").to(&app).await;
+            assert_eq!(marked("commit effect").key("k").to(&app).await.gist(), repeat, "{script}");
+        }
+    }
+}
