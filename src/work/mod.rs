@@ -70,8 +70,8 @@ impl Work {
     ///
     /// # Errors
     ///
-    /// The handler must then stop with no effect: the timeout came first, the key's lease was lost,
-    /// the store failed, or the route is not marked.
+    /// The handler must then stop with no effect: the timeout came first, the key was lost or given
+    /// up, the store failed, or the route is not marked.
     pub async fn commit(&self) -> Result<(), CommitError> {
         let Some((store, claim)) = self.stage()?.commit()? else { return Ok(()) };
         let outcome = match claim.committed {
@@ -113,8 +113,7 @@ impl Work {
         let result = outcome
             .map_err(CommitError::Store)
             .and_then(|held| held.then_some(()).ok_or(CommitError::LeaseLost));
-        self.stage()?.confirm(result.is_ok());
-        result
+        self.stage()?.confirm(result)
     }
 }
 
@@ -122,7 +121,7 @@ impl Work {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum CommitError {
-    /// The request was cancelled first, by its timeout or by a hang-up.
+    /// The request was cancelled first, by its timeout or by a hang-up, or it ended and gave up its key.
     Cancelled,
     /// The key's lease lapsed, and another request may own it.
     LeaseLost,

@@ -24,6 +24,8 @@ struct State {
     is_keyed: bool,
     /// Nobody is waiting for the response any more.
     is_detached: bool,
+    /// The key may be free again, so a task that outlives the handler must not commit.
+    is_sealed: bool,
     /// The key, from just before the store is asked for it until it is settled.
     claim: Option<(Arc<Bounded>, Claim)>,
     /// What an inner timeout wants said while the handler runs on.
@@ -106,6 +108,7 @@ impl Stage {
         match state.phase {
             Phase::Cancelled => return Err(CommitError::Cancelled),
             _ if !state.is_marked => return Err(CommitError::NotMarked),
+            _ if state.is_sealed => return Err(CommitError::Cancelled),
             _ => state.is_void = false,
         }
         match state.phase {
@@ -116,11 +119,21 @@ impl Stage {
         Ok(state.claim.clone())
     }
 
-    pub(super) fn confirm(&self, is_confirmed: bool) {
+    /// Takes the store's answer to a commit, which counts for nothing if the key was given up meanwhile.
+    pub(super) fn confirm(&self, answer: Result<(), CommitError>) -> Result<(), CommitError> {
         let mut state = self.0.lock();
+        let result = if state.is_sealed { answer.and(Err(CommitError::Cancelled)) } else { answer };
         if state.phase != Phase::Committed {
-            state.phase = if is_confirmed { Phase::Committed } else { Phase::Refused };
+            state.phase = if result.is_ok() { Phase::Committed } else { Phase::Refused };
         }
+        result
+    }
+
+    /// Makes every commit fail from now on, even one under way. False if one has come first.
+    pub(crate) fn seal(&self) -> bool {
+        let mut state = self.0.lock();
+        state.is_sealed = state.phase != Phase::Committed || state.is_void;
+        state.is_sealed
     }
 
     pub(crate) fn expire(&self) -> Expiry {

@@ -2,6 +2,7 @@
 
 use axum::Router;
 use futures_util::FutureExt;
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tower::ServiceExt;
 use tower_steady::idempotency::server::{KeyState, Server};
 use tower_steady::*;
@@ -224,7 +225,7 @@ async fn a_commit_that_the_store_cannot_confirm_stops_the_handler_and_frees_the_
 #[tokio::test(start_paused = true)]
 async fn a_commit_fails_after_the_timeout_and_on_a_route_that_is_not_marked() {
     let rig = Rig::default();
-    let (sender, mut works) = tokio::sync::mpsc::unbounded_channel();
+    let (sender, mut works) = unbounded_channel();
     let handler = Router::new().fallback(async move || {
         sender.send(Work::current()).unwrap();
         std::future::pending::<()>().await;
@@ -315,4 +316,51 @@ async fn a_commit_takes_back_that_nothing_happened_but_not_that_the_response_is_
             assert_eq!(marked("commit effect").key("k").to(&app).await.gist(), repeat, "{script}");
         }
     }
+}
+
+/// A marked route whose handler hands its `Work` out, and then follows its script.
+fn handing_out_work(rig: &Rig, store: &Remote) -> (Router, UnboundedReceiver<Work>) {
+    let (sender, works) = unbounded_channel();
+    let hand_out = axum::middleware::map_request(move |request: axum::extract::Request| {
+        sender.send(Work::current()).unwrap();
+        std::future::ready(request)
+    });
+    let stack = rig.stack().store(store.clone()).handler_commits("/marked").build().unwrap();
+    (rig.handler().layer(hand_out).layer(stack), works)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_task_that_outlives_its_handler_can_commit_only_if_the_key_is_bound() {
+    for (script, fault, is_bound) in [
+        ("1s 202", Fault::None, true),
+        ("1s 202", Fault::Refuses, false),
+        ("1s 429", Fault::None, false),
+        ("1s panic", Fault::None, false),
+        ("1s nothing", Fault::None, false),
+        ("commit 1s nothing", Fault::None, false),
+    ] {
+        let rig = Rig::default();
+        let store = Remote::new(&rig);
+        let (app, mut works) = handing_out_work(&rig, &store);
+        let _request = marked(script).key("k").start(&app);
+        idle().await;
+        store.set(fault);
+        rig.pass(secs(2)).await;
+        assert_eq!(works.recv().await.unwrap().commit().await.is_ok(), is_bound, "{script}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_commit_that_is_under_way_when_the_key_is_freed_fails() {
+    let rig = Rig::default();
+    let (app, mut works) = handing_out_work(&rig, &Remote::new(&rig));
+    let request = marked("500ms 429").key("k").start(&app);
+    let work = works.recv().await.unwrap();
+    // Two polls take the commit to the store, but do not bring the answer back.
+    let mut commit = Box::pin(work.commit());
+    assert!((0..2).all(|_| (&mut commit).now_or_never().is_none()));
+    rig.pass(millis(500)).await;
+    assert_eq!(request.await.unwrap().status, 429);
+    assert!(matches!(commit.await, Err(CommitError::Cancelled)));
+    assert_eq!(marked("commit effect").key("k").to(&app).await.gist(), "200 1 created");
 }

@@ -109,14 +109,24 @@ impl Lease {
 
     /// Makes the last change. If the store fails, a task keeps trying.
     pub(super) async fn settle(&mut self, change: Change) {
-        let store = &self.server.store;
+        let (store, change) = (&self.server.store, self.sealed(change));
         let started = store.store.update(&self.claim, change.clone());
         self.standing = Standing::Gone;
-        match store.run("update", started).await {
+        let answer = store.run("update", started).await;
+        if !matches!(answer, Ok(true)) {
+            self.stage.seal();
+        }
+        match answer {
             Ok(is_ours) => self.server.settled(&self.claim, &change, is_ours),
             Err(_) => self.insist(change, None, false),
         }
         self.let_go();
+    }
+
+    /// Before a change that may free the key, stops the handler's tasks from committing.
+    fn sealed(&self, change: Change) -> Change {
+        let may_free = matches!(change, Change::Release | Change::Abandon);
+        if may_free && !self.stage.seal() { Change::Abandon } else { change }
     }
 
     fn let_go(&mut self) {
@@ -158,7 +168,8 @@ impl Drop for Lease {
         if self.standing == Standing::Gone {
             return;
         }
-        let (change, is_doubtful) = (self.without_response(), self.standing == Standing::Doubtful);
+        let change = self.sealed(self.without_response());
+        let is_doubtful = self.standing == Standing::Doubtful;
         let mut started = self.server.store.store.update(&self.claim, change.clone());
         match started.now() {
             Some(Ok(is_ours)) => self.server.settled(&self.claim, &change, is_ours),

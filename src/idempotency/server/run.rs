@@ -99,10 +99,6 @@ impl Keyed {
             if let Ok(Ok(response)) = outcome {
                 return Ok(record::deliver(lease, policy, response).await);
             }
-            if outcome.is_err() {
-                // A task that the handler started must not commit after this.
-                lease.stage.expire();
-            }
             let change = lease.without_response();
             let failure = outcome.map(Result::err);
             lease.settle(change).await;
