@@ -22,6 +22,8 @@ struct State {
     is_marked: bool,
     /// An idempotency layer has taken this stage for a keyed request.
     is_keyed: bool,
+    /// Its handler was started, so no earlier request with that key has had an effect.
+    has_started: bool,
     /// Nobody is waiting for the response any more.
     is_detached: bool,
     /// The key may be free again, so a task that outlives the handler must not commit.
@@ -81,8 +83,10 @@ impl Stage {
         state.phase == Phase::Open && !std::mem::replace(&mut state.is_keyed, true)
     }
 
-    pub(crate) fn is_keyed(&self) -> bool {
-        self.0.lock().is_keyed
+    /// Whether another request with the same key may have had its effect, or may yet.
+    pub(crate) fn may_be_repeat(&self) -> bool {
+        let state = self.0.lock();
+        state.is_keyed && !state.has_started
     }
 
     pub(crate) fn hold(&self, claim: Option<(Arc<Bounded>, Claim)>) {
@@ -97,7 +101,7 @@ impl Stage {
     pub(crate) fn start(&self) -> bool {
         let mut state = self.0.lock();
         if state.phase == Phase::Open {
-            state.phase = Phase::Started;
+            (state.phase, state.has_started) = (Phase::Started, true);
         }
         state.phase != Phase::Cancelled
     }

@@ -364,3 +364,18 @@ async fn a_commit_that_is_under_way_when_the_key_is_freed_fails() {
     assert!(matches!(commit.await, Err(CommitError::Cancelled)));
     assert_eq!(marked("commit effect").key("k").to(&app).await.gist(), "200 1 created");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_repeat_that_times_out_before_the_store_answers_is_not_told_that_nothing_happened() {
+    let rig = Rig::default();
+    let store = Remote::new(&rig);
+    let stack = rig.stack().store(store.clone()).handler_commits("/marked");
+    let app = rig.app(stack.timeout(|timeouts| timeouts.policy(millis(500))));
+    for request in [|| keyed("effect"), || marked("commit effect").key("other")] {
+        assert_eq!(request().to(&app).await.status, 200);
+        store.set(Fault::LosesOneReply);
+        let (repeat, ()) = tokio::join!(request().to(&app), rig.pass(secs(2)));
+        assert_eq!(repeat.gist(), "408 timeout");
+        assert!(repeat.json()["detail"].as_str().unwrap().contains("same idempotency key"));
+    }
+}

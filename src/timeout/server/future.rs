@@ -183,7 +183,6 @@ impl<F: Future> Timed<F> {
         let outcome = match (&mut *this.phase, stage.as_ref().map(|stage| (stage, stage.expire())))
         {
             (Phase::Rendering(rendering), _) => return rendering.as_mut().poll(cx),
-            (Phase::Freeing, _) => Outcome::NoEffect,
             (_, None) => Outcome::Unknown,
             (_, Some((_, Expiry::Disarmed))) => {
                 *this.phase = Phase::Disarmed;
@@ -195,15 +194,11 @@ impl<F: Future> Timed<F> {
                 return Poll::Pending;
             }
             (_, Some((_, Expiry::RunsOn))) => Outcome::UnderKey,
-            // A duplicate that was waiting did nothing, but the first request may yet.
-            (_, Some((stage, Expiry::Cancelled))) if stage.is_keyed() && !stage.is_holding() => {
-                Outcome::UnderKey
-            }
+            (_, Some((stage, Expiry::Cancelled))) if stage.may_be_repeat() => Outcome::UnderKey,
             (_, Some((_, Expiry::Cancelled))) => Outcome::NoEffect,
         };
-        if outcome == Outcome::NoEffect
-            && !is_under_key
-            && stage.as_ref().is_some_and(Stage::is_holding)
+        if !is_under_key
+            && stage.as_ref().is_some_and(|stage| stage.is_cancelled() && stage.is_holding())
         {
             *this.phase = Phase::Freeing;
             let is_freed = this
