@@ -379,3 +379,25 @@ async fn a_repeat_that_times_out_before_the_store_answers_is_not_told_that_nothi
         assert!(repeat.json()["detail"].as_str().unwrap().contains("same idempotency key"));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn renewals_keep_their_pace_from_the_handler_to_its_body() {
+    let rig = Rig::default();
+    let (store, (_feed, body)) = (Remote::new(&rig), stream());
+    let slow = axum::middleware::map_response({
+        let rig = rig.clone();
+        move |response: axum::response::Response| {
+            let rig = rig.clone();
+            async move {
+                rig.sleep(secs(9)).await;
+                response
+            }
+        }
+    });
+    let stack = rig.stack().store(store.clone()).build().unwrap();
+    let _request = keyed("").start(&once(http::Response::new(body)).layer(slow).layer(stack));
+    for renewals in 1..=3 {
+        rig.pass(secs(10)).await;
+        assert_eq!(store.log.lock().iter().filter(|is| is.contains("Renew")).count(), renewals);
+    }
+}

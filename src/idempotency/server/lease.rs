@@ -4,7 +4,9 @@ use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
 
 use super::Server;
 use crate::clock::poll_lazily;
@@ -20,6 +22,8 @@ pub(super) struct Lease {
     pub(super) stage: Stage,
     claim: Claim,
     standing: Standing,
+    /// Kept here so that waiting for readiness, the handler and the body do not each start afresh.
+    next_renewal: Mutex<Option<Instant>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,7 +44,7 @@ pub(super) enum Cut {
 
 impl Lease {
     pub(super) fn new(server: Arc<Server>, stage: Stage, claim: Claim) -> Self {
-        Self { server, stage, claim, standing: Standing::Gone }
+        Self { server, stage, claim, standing: Standing::Gone, next_renewal: Mutex::default() }
     }
 
     /// Tries for the key, and returns the record that holds it if it is taken.
@@ -90,11 +94,13 @@ impl Lease {
     /// Never ends. A lost lease needs no action here: the store refuses the commit and the result.
     async fn renew(&self) {
         let store = &self.server.store;
-        let mut next = store.time.after(self.claim.lease / 3);
+        let in_a_third = || store.time.after(self.claim.lease / 3);
         loop {
-            store.time.sleep_until(next).await;
-            next = store.time.after(self.claim.lease / 3);
+            let due = *self.next_renewal.lock().get_or_insert_with(in_a_third);
+            store.time.sleep_until(due).await;
+            let next = in_a_third();
             let _ = store.run("update", store.store.update(&self.claim, Change::Renew)).await;
+            *self.next_renewal.lock() = Some(next);
         }
     }
 
