@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
+use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
+use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use http_body::Frame;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 pub(crate) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
@@ -57,8 +59,21 @@ impl Dialect {
 
 /// The `grpc-status` in headers or trailers. One that cannot be read is `UNKNOWN`.
 pub(crate) fn status(headers: &HeaderMap) -> Option<u8> {
-    let value = headers.get(STATUS)?;
-    Some(value.to_str().ok().and_then(|text| text.trim().parse().ok()).unwrap_or(2))
+    headers.get(STATUS).map(|value| code(value.as_bytes()))
+}
+
+fn code(text: &[u8]) -> u8 {
+    str::from_utf8(text.trim_ascii()).ok().and_then(|text| text.parse().ok()).unwrap_or(2)
+}
+
+/// The status in the last frame of a gRPC-Web response's `body`.
+pub(crate) fn web_status(headers: &HeaderMap, body: &[u8]) -> Option<u8> {
+    let mut stream = Stream::new(Dialect::of(headers).filter(|is| *is != Dialect::Native)?);
+    stream.feed(body);
+    stream.framing.web_trailers.split(|byte| *byte == b'\n').find_map(|line| {
+        let (name, value) = line.split_at_checked("grpc-status:".len())?;
+        name.eq_ignore_ascii_case(b"grpc-status:").then(|| code(value))
+    })
 }
 
 /// The HTTP status that `google/rpc/code.proto` gives for a code.
@@ -131,12 +146,18 @@ fn tagged(tag: u8, mut varint: u64) -> Vec<u8> {
     bytes
 }
 
+/// The flag of the frame in which gRPC-Web sends its trailers, and how much of it is read.
+const WEB_TRAILERS: u8 = 0x80;
+const MAX_WEB_TRAILERS: usize = 1 << 20;
+
 /// Follows the length prefixes of a stream of messages.
 #[derive(Debug, Default)]
 pub(crate) struct Framing {
     prefix: [u8; 5],
     prefix_len: usize,
     payload_left: usize,
+    /// The payload of gRPC-Web's last frame.
+    web_trailers: Vec<u8>,
 }
 
 impl Framing {
@@ -144,6 +165,10 @@ impl Framing {
         loop {
             let skipped = self.payload_left.min(data.len());
             self.payload_left -= skipped;
+            if self.prefix[0] & WEB_TRAILERS != 0 {
+                let room = MAX_WEB_TRAILERS - self.web_trailers.len();
+                self.web_trailers.extend_from_slice(&data[..skipped.min(room)]);
+            }
             let [byte, rest @ ..] = &data[skipped..] else { return };
             data = rest;
             self.prefix[self.prefix_len] = *byte;
@@ -156,5 +181,54 @@ impl Framing {
 
     pub(crate) fn is_between_messages(&self) -> bool {
         self.prefix_len == 0 && self.payload_left == 0
+    }
+}
+
+/// Follows a response's body in any dialect.
+#[derive(Debug)]
+pub(crate) struct Stream {
+    dialect: Dialect,
+    framing: Framing,
+    /// The start of a group of four base64 characters. Padding may follow any group.
+    group: Vec<u8>,
+}
+
+impl Stream {
+    pub(crate) fn new(dialect: Dialect) -> Self {
+        Self { dialect, framing: Framing::default(), group: Vec::new() }
+    }
+
+    pub(crate) fn feed(&mut self, data: &[u8]) {
+        if self.dialect != Dialect::WebText {
+            return self.framing.feed(data);
+        }
+        for character in data {
+            self.group.push(*character);
+            if self.group.len() == 4 {
+                let mut bytes = [0; 3];
+                let len = BASE64_STANDARD.decode_slice(&self.group, &mut bytes).unwrap_or(0);
+                self.framing.feed(&bytes[..len]);
+                self.group.clear();
+            }
+        }
+    }
+
+    /// The frame that ends the body here with `trailers`. None can follow half a message.
+    pub(crate) fn end(&self, trailers: HeaderMap) -> Option<Frame<Bytes>> {
+        if !(self.framing.is_between_messages() && self.group.is_empty()) {
+            return None;
+        }
+        if self.dialect == Dialect::Native {
+            return Some(Frame::trailers(trailers));
+        }
+        let lines = trailers
+            .iter()
+            .flat_map(|(name, value)| [name.as_str().as_bytes(), b":", value.as_bytes(), b"\r\n"]);
+        let lines = lines.collect::<Vec<&[u8]>>().concat();
+        let frame = [&[WEB_TRAILERS][..], &(lines.len() as u32).to_be_bytes(), &lines].concat();
+        Some(Frame::data(match self.dialect {
+            Dialect::WebText => BASE64_STANDARD.encode(frame).into(),
+            _ => frame.into(),
+        }))
     }
 }

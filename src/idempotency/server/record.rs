@@ -99,6 +99,7 @@ fn ending(
     buffer: &mut Buffer,
 ) -> Change {
     let code = buffer.trailers.as_ref().and_then(grpc::status).or_else(|| grpc::status(headers));
+    let code = code.or_else(|| grpc::web_status(headers, buffer.data()));
     match keep(lease, policy, code.map_or(status, grpc::http_status)) {
         Keep::Nothing => Change::Release,
         Keep::Response if buffer.len() <= policy.max_response_bytes => {
