@@ -42,6 +42,16 @@ pub(crate) enum Kind {
     Store,
 }
 
+impl Kind {
+    fn of(error: &(dyn Error + 'static)) -> Self {
+        #[cfg(feature = "tonic")]
+        if causes(error).any(|cause| cause.is::<tonic::TimeoutExpired>()) {
+            return Self::AttemptTimeout;
+        }
+        Self::Transport(Fault::of(error))
+    }
+}
+
 impl CallError {
     pub(crate) fn new(kind: Kind, source: Option<BoxError>) -> Self {
         Self { kind, source, report: Report::new().begun() }
@@ -49,10 +59,10 @@ impl CallError {
 
     /// Wraps what an inner service returned, unless an inner layer has done so.
     pub(crate) fn transport(error: impl Into<BoxError>) -> Self {
-        error.into().downcast().map_or_else(
-            |error: BoxError| Self::new(Kind::Transport(Fault::of(&*error)), Some(error)),
-            |ours| *ours,
-        )
+        error
+            .into()
+            .downcast()
+            .map_or_else(|error: BoxError| Self::new(Kind::of(&*error), Some(error)), |ours| *ours)
     }
 
     pub(crate) fn unready(error: impl Into<BoxError>) -> Self {

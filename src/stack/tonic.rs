@@ -1,10 +1,10 @@
 //! The client stack around a tonic channel.
 
-use std::error::Error;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use http::{Request, Response};
+use http_body_util::BodyExt;
 use tonic::{Code, Status};
 use tower::Service;
 use tower::util::MapRequest;
@@ -14,6 +14,7 @@ use super::client::{ClientService, ClientStack};
 use crate::body::{Body, HttpBody};
 use crate::call::{CallError, Fault, Kind};
 use crate::config::{BoxError, BoxFuture, opaque_debug};
+use crate::timeout::BodyTimedOut;
 
 type Convert = fn(Request<Body>) -> Request<tonic::body::Body>;
 
@@ -66,17 +67,22 @@ where
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let call = self.0.call(request);
-        Box::pin(async { Ok(call.await.map_err(status)?.map(tonic::body::Body::new)) })
+        Box::pin(async { Ok(call.await.map_err(status)?.map(response_body)) })
     }
 }
 
+/// A body that runs out of time in the middle of a message fails, as trailers cannot follow there.
+fn response_body(body: Body) -> tonic::body::Body {
+    tonic::body::Body::new(body.map_err(|error| match error.downcast::<BodyTimedOut>() {
+        Ok(timeout) => Status::deadline_exceeded(timeout.to_string()),
+        Err(error) => Status::from_error(error),
+    }))
+}
+
 fn status(error: CallError) -> Status {
-    let (kind, message) = (error.kind(), error.to_string());
-    let is_expired = std::iter::successors(error.source(), |cause| (*cause).source())
-        .any(|cause| cause.is::<tonic::TimeoutExpired>());
-    let (is_timeout, error) = (error.is_timeout() || is_expired, Arc::new(error));
-    let code = match kind {
-        _ if is_timeout => Code::DeadlineExceeded,
+    let error = Arc::new(error);
+    let code = match error.kind() {
+        _ if error.is_timeout() => Code::DeadlineExceeded,
         Kind::Throttled(_) | Kind::QueueFull | Kind::CostTooHigh => Code::ResourceExhausted,
         Kind::Transport(Fault::Unknown | Fault::Lasting) => {
             // tonic knows the code for a reset stream. gRPC calls a broken connection unavailable.
@@ -87,7 +93,7 @@ fn status(error: CallError) -> Status {
         }
         _ => Code::Unavailable,
     };
-    let mut status = Status::new(code, message);
+    let mut status = Status::new(code, error.to_string());
     status.set_source(error);
     status
 }

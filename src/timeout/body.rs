@@ -14,7 +14,7 @@ use crate::body::{Body, HttpBody};
 use crate::clock::{Sleep, Time, poll_lazily};
 use crate::config::{BoxError, ConfigError};
 use crate::refusal::{Reason, Refusal};
-use crate::wire::grpc::Dialect;
+use crate::wire::grpc::{self, Dialect};
 
 /// How long a body may take. By default there is no limit, so event streams stay open.
 ///
@@ -73,14 +73,13 @@ impl BodyTimeout {
             return Body::inner(body);
         }
         let due = self.total.map(|total| time.after(total));
-        let has_trailers = grpc == Some(Dialect::Native);
         Body::boxed(Timed {
             body: Some(body),
             sleep: None,
             time: time.clone(),
             idle: self.idle,
             due,
-            has_trailers,
+            grpc: grpc.map(grpc::Stream::new),
         })
     }
 }
@@ -108,7 +107,8 @@ pin_project! {
         time: Time,
         idle: Option<Duration>,
         due: Option<Instant>,
-        has_trailers: bool,
+        // Outlives `body` only if the response has been ended with a status.
+        grpc: Option<grpc::Stream>,
     }
 }
 
@@ -122,7 +122,7 @@ impl<B: HttpBody> http_body::Body for Timed<B> {
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let mut this = self.project();
         let Some(mut body) = this.body.as_mut().as_pin_mut() else {
-            return Poll::Ready((!*this.has_trailers).then(|| Err(BodyTimedOut.into())));
+            return Poll::Ready(this.grpc.is_none().then(|| Err(BodyTimedOut.into())));
         };
         if let Poll::Ready(frame) = body.as_mut().poll_frame(cx) {
             // A body that is always ready would never reach the timer.
@@ -131,6 +131,9 @@ impl<B: HttpBody> http_body::Body for Timed<B> {
             if !(goes_on && this.due.is_some_and(|due| due <= this.time.now())) {
                 if this.idle.is_some() {
                     this.sleep.set(None);
+                }
+                if let (Some(stream), Some(Ok(frame))) = (this.grpc, &frame) {
+                    stream.feed(frame.data_ref().map_or(&[], |data| data));
                 }
                 return Poll::Ready(frame.map(|frame| frame.map_err(Into::into)));
             }
@@ -142,13 +145,12 @@ impl<B: HttpBody> http_body::Body for Timed<B> {
         }
         this.body.set(None);
         crate::observe::count!("body_timeouts");
-        if !*this.has_trailers {
-            return Poll::Ready(Some(Err(BodyTimedOut.into())));
-        }
         let (mut trailers, mut refusal) = (HeaderMap::new(), Refusal::from(Reason::Timeout));
         refusal.detail = "The stream took too long.";
         refusal.write_grpc(&mut trailers);
-        Poll::Ready(Some(Ok(Frame::trailers(trailers))))
+        let end = this.grpc.as_ref().and_then(|stream| stream.end(trailers));
+        this.grpc.take_if(|_| end.is_none());
+        Poll::Ready(Some(end.ok_or_else(|| BodyTimedOut.into())))
     }
 
     fn is_end_stream(&self) -> bool {
