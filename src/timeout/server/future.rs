@@ -1,6 +1,7 @@
 use std::mem;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Request, Response};
@@ -104,6 +105,7 @@ impl<F: Future> Timed<F> {
     pub(super) fn start<S, B>(
         server: &Server,
         policy: Option<&TimeoutPolicy>,
+        since_call: Duration,
         inner: &mut S,
         request: Request<B>,
     ) -> Self
@@ -127,7 +129,7 @@ impl<F: Future> Timed<F> {
         let (time, head) = (&server.time, Head::from(&request));
         let (responder, excuse) = (server.renderer.responder(head), policy.excuse(head.method));
         let grpc = if let Responder::Grpc(dialect) = responder { Some(dialect) } else { None };
-        let stream = grpc.and_then(|_| grpc_deadline(head.headers));
+        let stream = grpc.and_then(|_| grpc_deadline(head.headers, since_call));
         let asked =
             stream.or_else(|| header_deadline(head.headers, server.deadline_header.as_ref()?));
         let body = (stream.is_some() || policy.response_body != BodyTimeout::new()).then(|| {
@@ -135,10 +137,14 @@ impl<F: Future> Timed<F> {
             stream.as_mut().map(Deadline::due);
             Box::new(BodyLimit { time: time.clone(), timeout: policy.response_body, grpc, stream })
         });
-        let deadline = Deadline::new(
+        let mut deadline = Deadline::new(
             time.clone(),
             asked.map_or(policy.limit, |asked| asked.min(policy.limit)),
         );
+        // tonic's timer for the same `grpc-timeout` starts with the call, so ours cannot wait.
+        if stream.is_some() {
+            deadline.due();
+        }
         let mut scope = Scope { deadline: Some(deadline), ..Scope::default() };
         let request = request.map(|body| policy.request_body.apply(body, time, None));
         let inner = Some(scope.enter(|| ready::call(inner, request)));
@@ -164,7 +170,7 @@ where
         if let Poll::Ready(outcome) = this.scope.enter(|| inner.poll(cx)) {
             return Poll::Ready(outcome.map(|response| match this.body.take() {
                 None => response.map(Body::inner),
-                Some(limit) => response.map(|body| limit.apply(body)),
+                Some(limit) => limit.apply(response),
             }));
         }
         let (Phase::Armed, Some(deadline)) = (&this.phase, &mut this.scope.deadline) else {
@@ -223,11 +229,13 @@ impl<F: Future> Timed<F> {
 }
 
 impl BodyLimit {
-    fn apply<B: HttpBody>(mut self, body: B) -> Body<B> {
+    fn apply<B: HttpBody>(mut self, response: Response<B>) -> Response<Body<B>> {
         let timeout = self
             .stream
             .as_mut()
             .map_or(self.timeout, |stream| self.timeout.within(stream.time_left()));
-        timeout.apply(body, &self.time, self.grpc)
+        // A gRPC-Web response need not be in the request's encoding.
+        let grpc = self.grpc.and_then(|_| Dialect::of(response.headers()));
+        response.map(|body| timeout.apply(body, &self.time, grpc))
     }
 }

@@ -164,7 +164,8 @@ where
         let (server, head) = (&self.server, Head::from(&request));
         let policy = server.policies.find(head);
         if server.durability.marked.find(head).is_none() {
-            return ResponseFuture::timed(Timed::start(server, policy, &mut self.inner, request));
+            let timed = Timed::start(server, policy, Duration::ZERO, &mut self.inner, request);
+            return ResponseFuture::timed(timed);
         }
         // The timeout itself must come first when the two are equal.
         let limit = policy
@@ -173,7 +174,11 @@ where
         let responder = server.renderer.responder(head);
         let (own, policy, mut inner) =
             (server.clone(), policy.copied(), ready::take(&mut self.inner));
-        let work = async move { Timed::start(&own, policy.as_ref(), &mut inner, request).await };
+        let called = server.time.now();
+        let work = async move {
+            let since_call = own.time.now().saturating_duration_since(called);
+            Timed::start(&own, policy.as_ref(), since_call, &mut inner, request).await
+        };
         ResponseFuture::durable(server.durability.marked(&server.time, limit, responder, work))
     }
 }

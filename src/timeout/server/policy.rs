@@ -127,8 +127,9 @@ impl Excuse {
 
 /// The caller's `grpc-timeout`, a little short: tonic enforces it too, outside our layers, and
 /// would answer `CANCELLED` if its timer came first.
-pub(super) fn grpc_deadline(headers: &HeaderMap) -> Option<Duration> {
-    grpc::timeout(headers).map(|asked| asked - (asked / 10).min(Duration::from_millis(20)))
+pub(super) fn grpc_deadline(headers: &HeaderMap, since_call: Duration) -> Option<Duration> {
+    let asked = grpc::timeout(headers)?;
+    Some(asked.saturating_sub(since_call + (asked / 10).min(Duration::from_millis(20))))
 }
 
 pub(super) fn header_deadline(headers: &HeaderMap, name: &HeaderName) -> Option<Duration> {
