@@ -24,6 +24,15 @@ async fn the_servers_own_timeout_is_deadline_exceeded() {
 }
 
 #[tokio::test]
+async fn a_timeout_on_an_upstream_route_has_pushback() {
+    let rig = Rig::new();
+    let upstream = TimeoutPolicy::default().upstream(secs(7));
+    let mut client = rig.serve(rig.stack().timeout(|limits| limits.policy(upstream))).plain();
+    let reply = waiting(&rig.server_clock, [secs(30)], client.balance(call("hold"))).await;
+    assert_eq!(refusal(reply), "DeadlineExceeded timeout 7000");
+}
+
+#[tokio::test]
 async fn a_handler_reads_the_shorter_of_the_two_timeouts() {
     let rig = Rig::new();
     let mut client = rig.serve(rig.stack()).plain();

@@ -1,5 +1,5 @@
 use tonic::{Code, Request};
-use tower_steady::store::MemoryStore;
+use tower_steady::store::*;
 use tower_steady::{Caller, KeyPolicy, ServerStack};
 
 use crate::support::*;
@@ -143,6 +143,41 @@ async fn a_server_with_no_room_is_unavailable() {
         .await
         .unwrap_err();
     assert_eq!(refusal(client.charge(call("").key("other")).await), "Unavailable overloaded 1000");
+}
+
+struct Down;
+
+fn refused<T>() -> StoreFuture<T> {
+    StoreFuture::ready(Err(StoreError::new("connection refused")))
+}
+
+impl Store for Down {
+    fn charge(&self, _: &[Charge]) -> StoreFuture<Standings> {
+        refused()
+    }
+
+    fn claim(&self, _: &Claim) -> StoreFuture<Option<Record>> {
+        refused()
+    }
+
+    fn update(&self, _: &Claim, _: Change) -> StoreFuture<bool> {
+        refused()
+    }
+
+    fn inspect(&self, _: &Key) -> StoreFuture<Option<Record>> {
+        refused()
+    }
+
+    fn forget(&self, _: &Key) -> StoreFuture<bool> {
+        refused()
+    }
+}
+
+#[tokio::test]
+async fn a_store_that_is_down_is_unavailable() {
+    let rig = Rig::new();
+    let reply = soon(rig.serve(rig.stack().store(Down)).plain().charge(keyed(""))).await;
+    assert_eq!((&*refusal(reply), rig.runs()), ("Unavailable store_unavailable 1000", 0));
 }
 
 #[tokio::test]

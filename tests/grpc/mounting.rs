@@ -52,6 +52,14 @@ async fn callers_are_told_apart_by_the_peer_address_that_tonic_reports() {
 }
 
 #[tokio::test]
+async fn a_transport_with_no_peer_address_is_an_internal_error() {
+    let rig = Rig::new();
+    let service = rig.stack().limit(per_minute(1)).build().unwrap().named_layer(rig.service());
+    let reply = LedgerClient::new(service).balance(call("")).await;
+    assert_eq!(refusal(reply), "Internal peer_address_missing -1");
+}
+
+#[tokio::test]
 async fn interceptors_name_the_caller_at_both_ends() {
     let (rig, (site, incoming)) = (Rig::new(), Site::bind());
     let authenticate = |mut request: Request<()>| {

@@ -89,11 +89,21 @@ async fn pushback_that_is_negative_or_unreadable_stops_the_retries() {
 #[tokio::test]
 async fn each_attempt_is_sent_the_time_that_is_left() {
     let rig = Rig::new();
+    // Around hyper's client, which starts no timer of its own on real time.
+    let steady = rig.client_stack().retry(|retry| retry.repeatable(LEDGER)).build().unwrap();
+    let origin = rig.serve_bare().url("").parse().unwrap();
+    let mut client = LedgerClient::with_origin(steady.grpc(http2()), origin);
+    let hurried = client.balance(call("8/400|effect").timeout("1S"));
+    assert_eq!(cents(waiting(&rig.client_clock, [millis(400)], hurried).await), 1);
+    assert_eq!(rig.seen("grpc-timeout"), ["1000000u", "600000u"]);
+}
+
+#[tokio::test]
+async fn a_wait_that_would_outlast_the_deadline_is_not_begun() {
+    let rig = Rig::new();
     let mut client = repeating(&rig);
     let ending = course(&rig, &mut client, call("8/4000|effect").timeout("10S"), [secs(4)]).await;
     assert_eq!(ending, (Code::Ok, 2, None));
-    assert_eq!(rig.seen("grpc-timeout"), ["10000000u", "6000000u"]);
-
     let ending = course(&rig, &mut client, call("14/11000").timeout("10S"), []).await;
     assert_eq!(ending, (Code::Unavailable, 1, Some(Stop::Deadline)));
 }
@@ -192,6 +202,14 @@ async fn a_replayed_error_is_not_retried() {
     let ending = course(&rig, &mut client, call("14|effect"), [secs(1)]).await;
     assert_eq!(ending, (Code::Unavailable, 2, Some(Stop::Replay)));
     assert_eq!(rig.runs(), 1);
+}
+
+#[tokio::test]
+async fn a_keyed_call_runs_again_if_its_handler_said_that_nothing_happened() {
+    let rig = Rig::new();
+    let mut client = rig.serve(rig.stack()).steady(rig.client_stack().keys(BALANCE));
+    let ending = course(&rig, &mut client, call("nothing 14|effect"), [secs(1)]).await;
+    assert_eq!((ending, rig.effects()), ((Code::Ok, 2, None), 1));
 }
 
 #[tokio::test]

@@ -93,3 +93,22 @@ async fn a_keyed_stream_whose_caller_leaves_is_stored_whole() {
     until(|| rig.effects() == 2).await;
     assert_eq!(drain(client.history(keyed(script)).await).await, (vec![1, 2], Code::Ok));
 }
+
+#[tokio::test]
+async fn a_keyed_request_stream_that_is_cancelled_halfway_runs_nothing() {
+    let rig = Rig::new();
+    let site = rig.serve(rig.stack());
+    let socket = tokio::net::TcpStream::connect(site.0).await.unwrap();
+    let (mut connection, driver) = h2::client::handshake(socket).await.unwrap();
+    tokio::spawn(driver);
+    let request = http::Request::post(site.url("/bank.Ledger/Deposit"))
+        .header("content-type", "application/grpc")
+        .header("idempotency-key", "k");
+    let (_reply, mut upload) = connection.send_request(request.body(()).unwrap(), false).unwrap();
+    upload.send_data(framed(1).into(), false).unwrap();
+    until(|| rig.server_clock.next_wake() == Some(secs(2))).await;
+    upload.send_reset(h2::Reason::CANCEL);
+    until(|| rig.server_clock.next_wake().is_none()).await;
+    assert_eq!(rig.runs(), 0);
+    assert_eq!(cents(site.plain().deposit(amounts([1, 2]).key("k")).await), 3);
+}

@@ -160,6 +160,7 @@ impl Script {
                 "hold" => self.rig.gate.acquire().await.unwrap().forget(),
                 "compute" => std::thread::sleep(millis(100)),
                 "commit" => Work::current().commit().await.unwrap(),
+                "nothing" => Work::current().nothing_happened(),
                 "secret" => Work::current().keep_secret(),
                 "left" => self.cents = Work::current().time_left().unwrap().as_millis() as i64,
                 "panic" => std::panic::resume_unwind(Box::new("scripted")),
@@ -305,7 +306,7 @@ impl Site {
     }
 }
 
-fn http2() -> Client<HttpConnector, tonic::body::Body> {
+pub fn http2() -> Client<HttpConnector, tonic::body::Body> {
     Client::builder(TokioExecutor::new()).http2_only(true).build_http()
 }
 
