@@ -176,7 +176,11 @@ where
         let (Phase::Armed, Some(deadline)) = (&this.phase, &mut this.scope.deadline) else {
             return Poll::Pending;
         };
-        ready!(poll_lazily(this.sleep, cx, || deadline.sleep()));
+        // tonic's timer may have woken us, and would fire before one that we set only now.
+        let races_tonic = this.body.as_ref().is_some_and(|limit| limit.stream.is_some());
+        if !(races_tonic && deadline.time_left().is_zero()) {
+            ready!(poll_lazily(this.sleep, cx, || deadline.sleep()));
+        }
         self.poll_expired(cx).map(|response| Ok(response.map(Body::full)))
     }
 }
