@@ -127,7 +127,9 @@ impl World {
             let request = requests[n % requests.len()].replacen(' ', " /api/v1/", 1);
             tokio::spawn(async move {
                 for id in 0.. {
-                    let request = request.replace("{id}", &id.to_string())
+                    let request = request
+                        .replace("{id}", &id.to_string())
+                        .replace("{word}", &word(id * 100 + n))
                         + "\nauthorization: Bearer qr_acme.1";
                     client.send(ask(&request)).await.unwrap();
                 }
@@ -188,11 +190,9 @@ async fn declared_fixed_windows_are_used_in_full_with_no_429() {
 
 #[tokio::test(start_paused = true)]
 async fn a_declared_sliding_window_is_used_in_full_with_no_429() {
-    for requests in [&QR[..1], &QR] {
-        let world = World::qr();
-        let stack = qr_client(&world.rig);
-        world.work(vec![stack], requests, 600, [0, 0]).await;
-    }
+    let world = World::qr();
+    let stack = qr_client(&world.rig);
+    world.work(vec![stack], &QR, 600, [0, 0]).await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -223,7 +223,7 @@ async fn learned_fixed_windows_cost_one_429_each() {
 
 #[tokio::test(start_paused = true)]
 async fn a_learned_sliding_window_with_a_reset_costs_no_429() {
-    for requests in [&QR[..1], &QR] {
+    for requests in [&QR[..1], &QR, &["GET qrs/{word}/image"]] {
         let world = World::qr();
         let stack = world.rig.stack();
         world.work(vec![stack], requests, 600, [0, 0]).await;

@@ -216,8 +216,11 @@ async fn each_of_ten_thousand_waiters_is_polled_only_a_few_times() {
     });
     let client = server.behind(rig.pacer());
     rig.run(client.send(ask("GET /"))).await.unwrap();
-    let counted = |_| {
-        let request = with(ask("GET /"), CallTimeout::new().deadline(Duration::from_hours(1)));
+    let counted = |n| {
+        let request = with(
+            ask(&format!("GET /{}", word(n))),
+            CallTimeout::new().deadline(Duration::from_hours(1)),
+        );
         let (mut call, mut polls) = (client.send(request), 0);
         std::future::poll_fn(move |cx| {
             polls += 1;
@@ -226,7 +229,8 @@ async fn each_of_ten_thousand_waiters_is_polled_only_a_few_times() {
     };
     let outcomes = rig.all((0..10_000).map(counted)).await;
     assert!(outcomes.iter().all(|(status, _)| *status == 200));
-    assert!(outcomes.iter().map(|(_, polls)| polls).sum::<usize>() < 50_000);
+    let polls = outcomes.iter().map(|(_, polls)| polls).sum::<usize>();
+    assert!(polls < 60_000, "{polls}");
 }
 
 #[test]

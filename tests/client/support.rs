@@ -262,3 +262,8 @@ pub fn deaf() -> (tokio::net::TcpSocket, String) {
 pub fn quick() -> Builder {
     ClientStack::builder().retry(|retry| retry.policy(RetryPolicy::new().backoff(millis(2))))
 }
+
+/// A path segment for each number that does not look like an identifier.
+pub fn word(number: usize) -> String {
+    number.to_string().bytes().map(|digit| char::from(digit - b'0' + b'a')).collect()
+}

@@ -25,8 +25,9 @@ type Charges = SmallVec<[Charge; 3]>;
 
 pub(super) struct Declared {
     pub(super) counter: Arc<Counter>,
-    pub(super) max_transit: Duration,
-    pub(super) freed: Notify,
+    max_transit: Duration,
+    /// Many, so that one caller's freed unit does not wake the waiters of all the others.
+    freed: Box<[Notify]>,
 }
 
 /// What one request costs in one limit.
@@ -66,6 +67,17 @@ impl Unit {
 }
 
 impl Declared {
+    pub(super) fn new(counter: Arc<Counter>, max_transit: Duration) -> Arc<Self> {
+        Arc::new(Self { counter, max_transit, freed: (0..1024).map(|_| Notify::new()).collect() })
+    }
+
+    /// Signals that the first of `units` that can be given back early may have been.
+    pub(super) fn freed(&self, units: &[Unit]) -> &Notify {
+        let first = units.iter().find(|unit| unit.after.is_some());
+        let caller = first.map_or(0, |unit| unit.charge.caller.halves().0 as usize);
+        &self.freed[caller % self.freed.len()]
+    }
+
     /// Takes all of `units` or none.
     pub(super) async fn take(
         self: &Arc<Self>,
@@ -143,7 +155,7 @@ impl Account {
             let _ = counter.amend(self.book, &refunded).await;
         }
         if frees {
-            self.declared.freed.notify_waiters();
+            self.units.chunks(1).for_each(|unit| self.declared.freed(unit).notify_waiters());
         }
     }
 

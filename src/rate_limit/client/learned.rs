@@ -82,6 +82,16 @@ pub(super) struct Answer {
 }
 
 impl Endpoint {
+    fn new(now: Instant) -> Self {
+        Self {
+            own: Gauge::default(),
+            tie: Tie::Unsure,
+            others_before: 0,
+            latest: None,
+            last_used: now,
+        }
+    }
+
     fn shared_quota(&self, now: Instant) -> Option<u64> {
         match self.tie {
             Tie::Shared { quota, until } if until > now => Some(quota),
@@ -110,14 +120,19 @@ impl Learned {
         time
     }
 
-    /// The name under which `endpoint` is tracked.
-    fn place(&mut self, endpoint: u64, now: Instant) -> u64 {
+    /// Starts tracking `endpoint`, and returns the name under which that happens.
+    pub(super) fn enrol(&mut self, mut endpoint: u64, now: Instant) -> u64 {
         if self.endpoints.len() >= MAX_ENDPOINTS && !self.endpoints.contains_key(&endpoint) {
-            self.endpoints.retain(|_, it| it.last_used + MEMORY > now || !it.own.is_idle(now));
+            // While new names keep coming, places would only go to more that are used once.
+            let others = self.endpoints.get(&OTHER_ENDPOINTS);
+            if others.is_none_or(|others| others.last_used + MEMORY <= now) {
+                self.endpoints.retain(|_, it| it.last_used + MEMORY > now || !it.own.is_idle(now));
+            }
             if self.endpoints.len() >= MAX_ENDPOINTS {
-                return OTHER_ENDPOINTS;
+                endpoint = OTHER_ENDPOINTS;
             }
         }
+        self.endpoints.entry(endpoint).or_insert_with(|| Endpoint::new(now)).last_used = now;
         endpoint
     }
 
@@ -129,8 +144,7 @@ impl Learned {
             Some(Pause { until, credits: 0 }) => return Err(Block::Answer(until + PATIENCE)),
             _ => {}
         }
-        let place = self.place(endpoint, now);
-        if let Some(it) = self.endpoints.get(&place) {
+        if let Some(it) = self.endpoints.get(&endpoint) {
             let shared = it.shared_quota(now).and_then(|quota| self.shared.get(&quota));
             if let Some(block) = shared.unwrap_or(&it.own).block(now) {
                 return Err(block);
@@ -152,14 +166,7 @@ impl Learned {
     /// Counts a request, if it may go.
     pub(super) fn admit(&mut self, endpoint: u64, now: Instant) -> Result<Ticket, Block> {
         let is_guess = self.check(endpoint, now)?;
-        let endpoint = self.place(endpoint, now);
-        let it = self.endpoints.entry(endpoint).or_insert_with(|| Endpoint {
-            own: Gauge::default(),
-            tie: Tie::Unsure,
-            others_before: 0,
-            latest: None,
-            last_used: now,
-        });
+        let it = self.endpoints.entry(endpoint).or_insert_with(|| Endpoint::new(now));
         it.last_used = now;
         let shared = it.shared_quota(now);
         let shared = shared.and_then(|quota| Some((quota, self.shared.get_mut(&quota)?.send(now))));

@@ -12,7 +12,6 @@ use std::hash::RandomState;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::Notify;
 use tower_layer::Layer;
 
 use self::declared::Declared;
@@ -189,11 +188,7 @@ impl Builder {
         let side = Client {
             rules,
             caller: self.caller,
-            declared: Arc::new(Declared {
-                counter,
-                max_transit: self.max_transit,
-                freed: Notify::new(),
-            }),
+            declared: Declared::new(counter, self.max_transit),
             pools: Pools::default(),
             near: Lines::new(self.max_waiters),
             far: Lines::new(self.max_waiters),

@@ -90,6 +90,7 @@ impl Client {
         let started = time.now();
         let (id, endpoint) = (self.pool_id(request), self.endpoint(request));
         let pool = self.pools.get(id, started);
+        let endpoint = pool.learned.lock().enrol(endpoint, started);
         let units = self.units(limits, request, id).await;
         let windows: Vec<_> =
             units.iter().map(|unit| (unit.charge.caller, unit.charge.limit)).collect();
@@ -212,7 +213,8 @@ impl Waiter<'_> {
                 self.near.queue().await.map_err(reject)?;
             }
             // Made before looking, so that no change in between is missed.
-            let (answered, freed) = (pool.answered.notified(), side.declared.freed.notified());
+            let (answered, freed) =
+                (pool.answered.notified(), side.declared.freed(&self.units).notified());
             let checked = pool.learned.lock().check(self.endpoint, time.now());
             if let Err(block) = checked {
                 self.far.leave();
