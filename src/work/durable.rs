@@ -92,7 +92,7 @@ impl<T> Durable<T> {
     /// Shares one stage with the layers outside. This waits for the first poll because a `Buffer`
     /// between us makes the call in another task.
     fn link(&mut self, outer: &mut Scope) {
-        let is_ours = |stage: &Stage| !self.scope.is_under_key || stage.take_for_key();
+        let is_ours = |stage: &Stage| stage.admits(self.scope.is_under_key);
         let stage = outer.stage.clone().filter(is_ours).unwrap_or_else(|| {
             let stage = Stage::default();
             is_ours(&stage);

@@ -73,12 +73,19 @@ impl Stage {
         self.0.lock().is_marked = true;
     }
 
+    /// Whether a layer further in may share this stage: for a key, or else for a marked route.
+    ///
+    /// An unmarked stage must not become marked once its handler runs, as that may have had effects.
+    pub(super) fn admits(&self, is_for_key: bool) -> bool {
+        if is_for_key { self.take_for_key() } else { self.is_marked() }
+    }
+
     pub(crate) fn is_marked(&self) -> bool {
         self.0.lock().is_marked
     }
 
     /// Takes the stage for a keyed request, unless another has it.
-    pub(super) fn take_for_key(&self) -> bool {
+    fn take_for_key(&self) -> bool {
         let mut state = self.0.lock();
         state.phase == Phase::Open && !std::mem::replace(&mut state.is_keyed, true)
     }

@@ -401,3 +401,20 @@ async fn renewals_keep_their_pace_from_the_handler_to_its_body() {
         assert_eq!(store.log.lock().iter().filter(|is| is.contains("Renew")).count(), renewals);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_marked_route_that_a_handler_calls_in_process_cannot_free_that_handlers_key() {
+    for inner in ["100s commit", "nothing"] {
+        let rig = Rig::default();
+        let (own, called) = (rig.clone(), rig.app(rig.stack().handler_commits("/marked")));
+        let handler = Router::new().fallback(async move || {
+            own.effect();
+            called.oneshot(marked(inner).0).await.unwrap();
+        });
+        let app = handler.layer(rig.stack().build().unwrap());
+        let _first = keyed("").start(&app);
+        rig.pass(secs(200)).await;
+        let (repeat, ()) = tokio::join!(keyed("").to(&app), rig.pass(secs(200)));
+        assert_eq!((repeat.header("idempotency-status"), rig.effects()), (Some("replayed"), 1));
+    }
+}
