@@ -1,5 +1,6 @@
 //! Window arithmetic. Nothing here reads a clock: time is an argument, in microseconds.
 
+mod few;
 mod log;
 mod smooth;
 mod window;
@@ -24,6 +25,8 @@ pub struct Quota {
     algorithm: Algorithm,
     /// Microseconds.
     window: u64,
+    /// Nanoseconds between two units of a smooth quota, rounded up so that it never runs fast.
+    interval: u64,
 }
 
 /// How a [`Quota`] counts.
@@ -50,7 +53,10 @@ impl Quota {
     pub const fn new(units: u32, window: Duration) -> Self {
         let micros = window.as_micros();
         let window = if micros > u64::MAX as u128 { u64::MAX } else { micros as u64 };
-        Self { units, algorithm: Algorithm::Sliding, window }
+        let interval =
+            window.saturating_mul(1000).div_ceil(if units > 0 { units as u64 } else { 1 });
+        let interval = if interval > 0 { interval } else { 1 };
+        Self { units, algorithm: Algorithm::Sliding, window, interval }
     }
 
     /// `units` in any second.
@@ -109,10 +115,9 @@ impl Quota {
         }
     }
 
-    /// Nanoseconds between two units of a smooth quota, rounded up so that it never runs fast.
     #[inline]
     pub(crate) fn interval(&self) -> u64 {
-        self.window.saturating_mul(1000).div_ceil(self.units.max(1).into()).max(1)
+        self.interval
     }
 
     pub(crate) fn check(&self) -> Result<(), &'static str> {

@@ -176,3 +176,42 @@ fn without_room_units_leave_late_and_no_memory_is_taken() {
     }
     assert_eq!((window.heap_size(), window.expires()), (0, 63 * SECOND));
 }
+
+#[test]
+fn a_window_in_memory_decides_like_one_that_is_stored() {
+    for seed in 0..600 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let window = Duration::from_secs(*rng.choice(&[1, 60, 86_400]).unwrap());
+        let quota = Quota::new(rng.u32(1..8), window);
+        let (mut kept, mut stored) = (Window::default(), Window::default());
+        let (mut stamps, mut now) = (vec![0], 1000 * SECOND);
+        for _ in 0..40 {
+            now += [0, rng.u64(..=quota.window / 20), rng.u64(..=quota.window)][rng.usize(..5) % 3];
+            let action = match rng.u8(..8) {
+                0 => Action::Refund { cost: rng.u32(..3), stamp: *rng.choice(&stamps).unwrap() },
+                1 => Action::Take(2),
+                _ => Action::Take(1),
+            };
+            let quota = if rng.u8(..30) == 0 { Quota::new(quota.units, window / 3) } else { quota };
+            let standing = kept.apply(&quota, action, true, now);
+            assert_eq!(standing, stored.apply(&quota, action, true, now), "seed {seed}");
+            assert_eq!(kept.to_bytes(), stored.to_bytes(), "seed {seed}");
+            assert_eq!(kept.expires(), stored.expires(), "seed {seed}");
+            stamps.push(standing.stamp);
+            stored = Window::from_bytes(&stored.to_bytes()).unwrap();
+        }
+    }
+}
+
+#[test]
+fn four_requests_take_no_memory_and_a_fifth_without_room_is_still_counted() {
+    assert_eq!(size_of::<Window>(), 24);
+    let (quota, mut window) = (Quota::per_minute(5), Window::default());
+    for second in 1..=4 {
+        take(&mut window, &quota, 1, second * SECOND);
+    }
+    let fifth = window.apply_within(&quota, Action::Take(1), true, 5 * SECOND, false);
+    assert_eq!((fifth.fits, fifth.remaining, window.heap_size()), (true, 0, 0));
+    assert!(!take(&mut window, &quota, 1, 65 * SECOND - 1).fits);
+    assert_eq!(take(&mut window, &quota, 1, 65 * SECOND).remaining, 4);
+}

@@ -2,6 +2,7 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut};
 
+use super::few::Few;
 use super::log::{Hit, Log};
 use super::smooth::{self, MAX_DEBT};
 use super::{Algorithm, Quota};
@@ -67,6 +68,7 @@ enum State {
     Empty,
     /// Units that leave together: a fixed window, or a sliding one with a single entry.
     One(Hit),
+    Few(Few),
     Many(Box<Log>),
     /// The debt is paid `early` nanoseconds before `due`. A unit weighs `interval` nanoseconds.
     Smooth {
@@ -139,6 +141,7 @@ impl Window {
         match &self.0 {
             State::Empty => 0,
             State::One(hit) => hit.leaves,
+            State::Few(few) => few.newest().unwrap_or(0),
             State::Many(log) => log.hits().back().map_or(0, |hit| hit.leaves),
             State::Smooth { due, .. } => *due,
         }
@@ -150,10 +153,13 @@ impl Window {
     }
 
     /// Drops what has left, and fits the rest to a quota that may have changed.
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, quota: &Quota, now: u64) {
         match &mut self.0 {
             State::Empty => {}
+            State::Few(few) if few.newest() <= Some(now + quota.window) => few.expire(now),
+            // The window was shortened, or the clock stepped back.
+            &mut State::Few(few) => self.shorten(few, now, quota.window),
             State::Many(log) => log.expire(now, quota.window),
             State::One(Hit { leaves, .. }) | State::Smooth { due: leaves, .. }
                 if *leaves <= now =>
@@ -168,7 +174,14 @@ impl Window {
         }
     }
 
-    #[inline]
+    #[cold]
+    fn shorten(&mut self, few: Few, now: u64, window: u64) {
+        let mut log: Box<Log> = Box::new(few.hits().collect());
+        log.expire(now, window);
+        self.0 = State::Many(log);
+    }
+
+    #[inline(always)]
     fn fits(&self, quota: &Quota, cost: u32, now: u64) -> bool {
         match quota.algorithm {
             _ if cost == 0 => true,
@@ -184,6 +197,7 @@ impl Window {
         match &self.0 {
             State::Empty => 0,
             State::One(hit) => hit.units,
+            State::Few(few) => few.len() as u64,
             State::Many(log) => log.used(),
             State::Smooth { interval, .. } => self.debt(now).div_ceil(*interval),
         }
@@ -219,7 +233,17 @@ impl Window {
             }
             (State::Many(log), _) => log.add(units, now, quota.window, may_grow),
             (State::One(hit), Algorithm::Sliding) if may_grow && hit.leaves < leaves => {
-                self.0 = State::Many(Box::new([*hit, Hit { leaves, units }].into_iter().collect()));
+                let hits = [*hit, Hit { leaves, units }];
+                let few = hits.into_iter().try_fold(Few::default(), Few::with);
+                self.0 =
+                    few.map_or_else(|| State::Many(Box::new(Log::from_iter(hits))), State::Few);
+                leaves
+            }
+            (&mut State::Few(few), _) => {
+                match few.with(Hit { leaves, units }).filter(|_| few.newest() < Some(leaves)) {
+                    Some(few) => self.0 = State::Few(few),
+                    None => return self.outgrow(few, units, now, quota.window, may_grow),
+                }
                 leaves
             }
             (State::One(hit), algorithm) => {
@@ -236,10 +260,24 @@ impl Window {
         }
     }
 
+    /// Adds what `few` has no room for. If no log may be made either, all leave together.
+    fn outgrow(&mut self, few: Few, units: u64, now: u64, window: u64, may_grow: bool) -> u64 {
+        if !may_grow {
+            let leaves = few.newest().unwrap_or(0).max(now + window);
+            self.0 = State::One(Hit { leaves, units: units + few.len() as u64 });
+            return leaves;
+        }
+        let mut log: Box<Log> = Box::new(few.hits().collect());
+        let leaves = log.add(units, now, window, true);
+        self.0 = State::Many(log);
+        leaves
+    }
+
     fn refund(&mut self, units: u64, stamp: u64, now: u64) {
         match &mut self.0 {
             State::One(hit) if hit.leaves == stamp && hit.units <= units => self.0 = State::Empty,
             State::One(hit) if hit.leaves == stamp => hit.units -= units,
+            State::Few(few) => few.refund(units, stamp),
             State::Many(log) => log.refund(units, stamp),
             &mut State::Smooth { interval, .. } if stamp != 0 => {
                 // Time has given part of it back already.
@@ -253,12 +291,13 @@ impl Window {
     }
 
     /// The time until `units` of the `used` ones have been given back.
-    #[inline]
+    #[inline(always)]
     fn until_freed(&self, units: u64, used: u64, now: u64) -> Duration {
         Duration::from_micros(match &self.0 {
             _ if units == 0 => 0,
             State::Empty => 0,
             State::One(hit) => hit.leaves.saturating_sub(now),
+            State::Few(few) => few.leaves(units as usize - 1).unwrap_or(now).saturating_sub(now),
             State::Many(log) => log.freed(units).unwrap_or(now).saturating_sub(now),
             State::Smooth { interval, .. } => self
                 .debt(now)
@@ -274,6 +313,7 @@ impl Window {
         match &self.0 {
             State::Empty => {}
             State::One(hit) => put(&[hit.leaves, hit.units]),
+            State::Few(few) => few.hits().for_each(|hit| put(&[hit.leaves, hit.units])),
             State::Many(log) => log.hits().iter().for_each(|hit| put(&[hit.leaves, hit.units])),
             State::Smooth { due, early, interval } => put(&[*due, (*early).into(), *interval]),
         }
