@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use http::HeaderMap;
 use http_body::{Frame, SizeHint};
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, Full};
 use parking_lot::Mutex;
 use pin_project_lite::pin_project;
 
@@ -54,10 +54,14 @@ pub enum Erased {}
 
 impl Body {
     /// Wraps any body.
+    #[inline]
     pub fn new(body: impl HttpBody) -> Self {
         let mut slot = Some(body);
         if let Some(ours) = (&mut slot as &mut dyn Any).downcast_mut::<Option<Self>>() {
             return ours.take().unwrap_or_default();
+        }
+        if let Some(full) = (&mut slot as &mut dyn Any).downcast_mut::<Option<Full<Bytes>>>() {
+            return Self::full(full.take().and_then(Full::into_inner).unwrap_or_default());
         }
         slot.filter(|body| !body.is_end_stream()).map_or_else(Self::empty, Self::boxed)
     }
@@ -75,8 +79,8 @@ impl<B> Body<B> {
     }
 
     #[inline]
-    pub(crate) fn whole(data: Bytes, trailers: Option<HeaderMap>) -> Self {
-        Self { kind: Kind::Whole { data, trailers: trailers.map(Box::new) } }
+    pub(crate) fn whole(data: Bytes, trailers: Option<Box<HeaderMap>>) -> Self {
+        Self { kind: Kind::Whole { data, trailers } }
     }
 
     pub(crate) fn full(data: Bytes) -> Self {
@@ -88,10 +92,11 @@ impl<B> Body<B> {
     }
 
     /// The data, if all of it is in memory and no trailers follow.
-    pub(crate) fn as_bytes(&self) -> Option<&Bytes> {
-        match &self.kind {
-            Kind::Whole { data, trailers: None } => Some(data),
-            _ => None,
+    #[inline]
+    pub(crate) fn into_bytes(self) -> Result<Bytes, Self> {
+        match self.kind {
+            Kind::Whole { data, trailers: None } => Ok(data),
+            kind => Err(Self { kind }),
         }
     }
 }

@@ -51,12 +51,14 @@ impl Clock for SystemClock {
 pub(crate) const FOREVER: Duration = Duration::from_secs(30 * 365 * 86_400);
 
 /// The clock as a layer holds it. The system's costs nothing to clone and sleeps without a box.
+///
+/// The box keeps it to one word, as every request's future holds a copy.
 #[derive(Clone, Default)]
-pub(crate) struct Time(Option<Arc<dyn Clock>>);
+pub(crate) struct Time(Option<Arc<Box<dyn Clock>>>);
 
 impl Time {
     pub(crate) fn new(clock: impl Clock) -> Self {
-        Self(Some(Arc::new(clock)))
+        Self(Some(Arc::new(Box::new(clock))))
     }
 
     #[inline]

@@ -55,14 +55,17 @@ fn a_response_comes_back(input: &mut Input<'_>) {
     let (response, found) =
         saved.clone().open().unwrap_or_else(|| panic!("{headers:?} {trailers:?}"));
     assert_eq!((response.status(), response.body()), (status, &body));
-    assert_eq!((response.headers(), found), (&kept(&headers), trailers.as_ref().map(kept)));
+    assert_eq!(
+        (response.headers(), found.map(|found| *found)),
+        (&kept(&headers), trailers.as_ref().map(kept))
+    );
 
     // If a damaged head opens at all, every byte of it is accounted for.
     let mut head = saved.head.to_vec();
     damage(input, &mut head);
     let size = head.len();
     if let Some((response, trailers)) = (Saved { head: head.into(), body }).open() {
-        let sections = [Some(response.headers()), trailers.as_ref()].into_iter().flatten();
+        let sections = [Some(response.headers()), trailers.as_deref()].into_iter().flatten();
         let sizes = sections.map(|fields| {
             fields
                 .iter()

@@ -1,7 +1,6 @@
 //! Records a request's body while it is sent. Collecting it first would deadlock a stream that
 //! waits for the response.
 
-use std::any::Any;
 use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -10,7 +9,6 @@ use std::task::{Context, Poll, Waker};
 use bytes::Bytes;
 use http::HeaderMap;
 use http_body::{Body as _, Frame, SizeHint};
-use http_body_util::Full;
 use parking_lot::Mutex;
 
 use crate::body::{Body, HttpBody};
@@ -54,15 +52,7 @@ struct Cursor {
 impl Recording {
     #[inline]
     pub(super) fn new(body: impl HttpBody, cap: usize) -> Self {
-        let mut slot = Some(body);
-        if let Some(full) = (&mut slot as &mut dyn Any).downcast_mut::<Option<Full<Bytes>>>() {
-            return Self::Whole(full.take().and_then(Full::into_inner).unwrap_or_default());
-        }
-        let source = slot.map(Body::new).unwrap_or_default();
-        match source.as_bytes() {
-            Some(data) => Self::Whole(data.clone()),
-            None => Self::stream(source, cap),
-        }
+        Body::new(body).into_bytes().map_or_else(|source| Self::stream(source, cap), Self::Whole)
     }
 
     fn stream(source: Body, cap: usize) -> Self {

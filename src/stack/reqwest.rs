@@ -101,9 +101,9 @@ fn to_reqwest(
     url: &Url,
     has_body: bool,
 ) -> Result<reqwest::Request, Error> {
-    let request = request.map(|body| match body.as_bytes() {
-        Some(data) => data.clone().into(),
-        None => reqwest::Body::wrap(body),
+    let request = request.map(|body| match body.into_bytes() {
+        Ok(data) => data.into(),
+        Err(body) => reqwest::Body::wrap(body),
     });
     let mut request = reqwest::Request::try_from(request)?;
     request.url_mut().clone_from(url);

@@ -40,6 +40,12 @@ impl<T> StoreFuture<T> {
         }
     }
 
+    /// Looks at the value if the operation has already succeeded.
+    #[inline]
+    pub(crate) fn peek(&self) -> Option<&T> {
+        if let State::Ready(Some(Ok(value))) = &self.0 { Some(value) } else { None }
+    }
+
     /// Lets the operation finish unobserved.
     pub(crate) fn detach(self)
     where
@@ -90,6 +96,7 @@ impl Bounded {
     }
 
     /// Awaits `operation`, which metrics call `name`.
+    #[inline]
     pub(crate) async fn run<T>(
         &self,
         name: &'static str,
@@ -97,19 +104,25 @@ impl Bounded {
     ) -> Result<T, StoreError> {
         let result = match operation.now() {
             Some(result) => result,
-            None => {
-                let started = self.time.now();
-                let result = self.time.timeout(self.timeout, operation).await;
-                observe::time!("store", self.time.now() - started, operation = name);
-                result.unwrap_or_else(|| {
-                    Err(StoreError::new(format!("no answer within {:?}", self.timeout)))
-                })
-            }
+            // Boxed, so that a request on the memory store does not carry room for a timer.
+            None => Box::pin(self.wait(name, operation)).await,
         };
         if let Err(error) = &result {
             observe::count!("store_errors", operation = name);
             self.failure.raise(&self.time, error);
         }
         result
+    }
+
+    async fn wait<T>(
+        &self,
+        name: &'static str,
+        operation: StoreFuture<T>,
+    ) -> Result<T, StoreError> {
+        let started = self.time.now();
+        let result = self.time.timeout(self.timeout, operation).await;
+        observe::time!("store", self.time.now() - started, operation = name);
+        result
+            .unwrap_or_else(|| Err(StoreError::new(format!("no answer within {:?}", self.timeout))))
     }
 }

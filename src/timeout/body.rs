@@ -62,16 +62,26 @@ impl BodyTimeout {
     }
 
     /// Starts the limits on `body`. `grpc` is the dialect of a response, which ends with a status.
-    #[inline]
     pub(super) fn apply<B: HttpBody>(
         &self,
         body: B,
         time: &Time,
         grpc: Option<Dialect>,
     ) -> Body<B> {
-        if *self == Self::new() || body.is_end_stream() {
-            return Body::inner(body);
-        }
+        if self.is_limit_for(&body) { self.limit(body, time, grpc) } else { Body::inner(body) }
+    }
+
+    #[inline]
+    pub(super) fn is_limit_for(&self, body: &impl HttpBody) -> bool {
+        *self != Self::new() && !body.is_end_stream()
+    }
+
+    pub(super) fn limit<B>(
+        &self,
+        body: impl HttpBody,
+        time: &Time,
+        grpc: Option<Dialect>,
+    ) -> Body<B> {
         let due = self.total.map(|total| time.after(total));
         Body::boxed(Timed {
             body: Some(body),

@@ -34,9 +34,32 @@ pub(crate) fn scratch(write: impl FnOnce(&mut BytesMut)) -> Bytes {
     })
 }
 
+/// Numbers below this are written out when the crate is compiled.
+const SMALL: usize = 10_000;
+
+/// `0000` to `9999`, end to end.
+static DIGITS: &str = {
+    const BYTES: [u8; SMALL * 4] = {
+        let (mut bytes, mut at) = ([0; SMALL * 4], 0);
+        while at < bytes.len() {
+            bytes[at] = b'0' + (at / 4 / [1000, 100, 10, 1][at % 4] % 10) as u8;
+            at += 1;
+        }
+        bytes
+    };
+    match str::from_utf8(&BYTES) {
+        Ok(digits) => digits,
+        Err(_) => unreachable!(),
+    }
+};
+
 /// A number as a header value, without allocating.
 #[inline]
 pub(crate) fn number(number: u64) -> HeaderValue {
+    if number < SMALL as u64 {
+        let (end, len) = (number as usize * 4 + 4, number.max(1).ilog10() as usize + 1);
+        return HeaderValue::from_static(&DIGITS[end - len..end]);
+    }
     let digits =
         scratch(|buffer| buffer.extend_from_slice(itoa::Buffer::new().format(number).as_bytes()));
     HeaderValue::from_maybe_shared(digits).unwrap_or_else(|_| number.into())
@@ -55,4 +78,14 @@ pub(crate) fn millis_up(duration: Duration) -> u64 {
         .as_secs()
         .saturating_mul(1000)
         .saturating_add(duration.subsec_nanos().div_ceil(1_000_000).into())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn numbers_are_written_in_plain_decimal() {
+        for number in (0..11_000).chain([u32::MAX.into(), u64::MAX]) {
+            assert_eq!(super::number(number), number.to_string());
+        }
+    }
 }

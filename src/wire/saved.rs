@@ -7,7 +7,7 @@
 use std::fmt;
 
 use bytes::{Buf, BufMut, Bytes};
-use http::header::CONNECTION;
+use http::header::{CONNECTION, GetAll};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
 const VERSION: u8 = 1;
@@ -43,6 +43,7 @@ impl Saved {
         let head_size = 3 + sections()
             .map(|fields| 4 + fields.iter().map(field_size).sum::<usize>())
             .sum::<usize>();
+        let connection = headers.get_all(CONNECTION);
         let is_copied = body.len() <= COPIED;
         let mut bytes = Vec::with_capacity(head_size + if is_copied { body.len() } else { 0 });
         bytes.put_u8(VERSION);
@@ -50,7 +51,7 @@ impl Saved {
         for fields in sections() {
             let (count_at, mut count) = (bytes.len(), 0u32);
             bytes.put_u32(0);
-            for (name, value) in fields.iter().filter(|(name, _)| is_replayed(name, headers)) {
+            for (name, value) in fields.iter().filter(|(name, _)| is_replayed(name, &connection)) {
                 for part in [name.as_str().as_bytes(), value.as_bytes()] {
                     bytes.put_u32(part.len() as u32);
                     bytes.put_slice(part);
@@ -69,40 +70,41 @@ impl Saved {
     }
 
     /// The response and its trailers; `None` if damaged or of an unknown version.
-    pub(crate) fn open(self) -> Option<(Response<Bytes>, Option<HeaderMap>)> {
+    #[inline]
+    pub(crate) fn open(self) -> Option<(Response<Bytes>, Option<Box<HeaderMap>>)> {
         let mut rest = &self.head[..];
         if rest.try_get_u8().ok()? != VERSION {
             return None;
         }
         let mut response = Response::new(self.body);
         *response.status_mut() = StatusCode::from_u16(rest.try_get_u16().ok()?).ok()?;
-        *response.headers_mut() = fields(&self.head, &mut rest)?;
-        let trailers = if rest.is_empty() { None } else { Some(fields(&self.head, &mut rest)?) };
+        read_fields(&self.head, &mut rest, response.headers_mut())?;
+        let mut trailers = (!rest.is_empty()).then(Box::default);
+        if let Some(trailers) = trailers.as_deref_mut() {
+            read_fields(&self.head, &mut rest, trailers)?;
+        }
         rest.is_empty().then_some((response, trailers))
     }
 }
 
-fn fields(head: &Bytes, rest: &mut &[u8]) -> Option<HeaderMap> {
+fn read_fields(head: &Bytes, rest: &mut &[u8], fields: &mut HeaderMap) -> Option<()> {
     fn part<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
         let len = rest.try_get_u32().ok()? as usize;
         rest.split_off(..len)
     }
-    let mut fields = HeaderMap::new();
     for _ in 0..rest.try_get_u32().ok()? {
         let name = HeaderName::from_bytes(part(rest)?).ok()?;
         let value = HeaderValue::from_maybe_shared(head.slice_ref(part(rest)?)).ok()?;
         fields.try_append(name, value).ok()?;
     }
-    Some(fields)
+    Some(())
 }
 
 /// Not cookies, hop-by-hop fields (RFC 9110 §7.6.1), or a count that will be stale.
-fn is_replayed(name: &HeaderName, headers: &HeaderMap) -> bool {
+fn is_replayed(name: &HeaderName, connection: &GetAll<'_, HeaderValue>) -> bool {
     let name = name.as_str();
-    let mut named_by_connection = headers
-        .get_all(CONNECTION)
-        .iter()
-        .flat_map(|line| line.as_bytes().split(|byte| *byte == b','));
+    let mut named_by_connection =
+        connection.iter().flat_map(|line| line.as_bytes().split(|byte| *byte == b','));
     !(matches!(
         name,
         "set-cookie"

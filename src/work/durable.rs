@@ -93,11 +93,8 @@ impl<T> Durable<T> {
     /// between us makes the call in another task.
     fn link(&mut self, outer: &mut Scope) {
         let is_ours = |stage: &Stage| stage.admits(self.scope.is_under_key);
-        let stage = outer.stage.clone().filter(is_ours).unwrap_or_else(|| {
-            let stage = Stage::default();
-            is_ours(&stage);
-            stage
-        });
+        let stage = outer.stage.clone().filter(is_ours);
+        let stage = stage.unwrap_or_else(|| Stage::new(self.scope.is_under_key));
         if self.is_marked {
             stage.mark();
         }
@@ -119,7 +116,7 @@ impl<T> Future for Durable<T> {
         }
         // Taken out meanwhile, so that work that panics is not started again by `drop`.
         let mut work = self.work.take().expect("polled after completion");
-        let poll = self.scope.enter(|| work.as_mut().poll(cx));
+        let poll = self.scope.poll(work.as_mut(), cx);
         if poll.is_pending() {
             self.work = Some(work);
         } else if self.is_lent {
@@ -137,7 +134,7 @@ impl<T> Drop for Durable<T> {
         };
         crate::observe::count!("detached");
         let mut scope = std::mem::take(&mut self.scope);
-        let task = poll_fn(move |cx| scope.enter(|| work.as_mut().poll(cx)).map(drop));
+        let task = poll_fn(move |cx| scope.poll(work.as_mut(), cx).map(drop));
         self.background.spawn(task.instrument(self.span.clone()));
     }
 }

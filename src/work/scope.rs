@@ -2,11 +2,13 @@
 //! it reaches the clients that a handler calls.
 
 use std::cell::RefCell;
-use std::mem;
+use std::mem::{self, ManuallyDrop};
+use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use super::Stage;
-use crate::clock::{Sleep, Time};
+use crate::clock::{FOREVER, Sleep, Time};
 
 #[derive(Clone, Default)]
 pub(crate) struct Scope {
@@ -20,19 +22,29 @@ pub(crate) struct Scope {
 #[derive(Clone)]
 pub(crate) struct Deadline {
     pub(crate) time: Time,
-    due: Result<Instant, Duration>,
+    due: Due,
+}
+
+#[derive(Clone, Copy)]
+enum Due {
+    /// Nanoseconds after it is first asked for.
+    After(u64),
+    At(Instant),
 }
 
 impl Deadline {
     #[inline]
     pub(crate) fn new(time: Time, limit: Duration) -> Self {
-        Self { time, due: Err(limit) }
+        Self { time, due: Due::After(limit.min(FOREVER).as_nanos() as u64) }
     }
 
     #[inline]
     pub(crate) fn due(&mut self) -> Instant {
-        let due = self.due.unwrap_or_else(|limit| self.time.after(limit));
-        self.due = Ok(due);
+        let due = match self.due {
+            Due::After(limit) => self.time.now() + Duration::from_nanos(limit),
+            Due::At(due) => return due,
+        };
+        self.due = Due::At(due);
         due
     }
 
@@ -48,33 +60,49 @@ impl Deadline {
 }
 
 thread_local! {
-    static CURRENT: RefCell<Scope> = const { RefCell::new(Scope { deadline: None, stage: None, is_under_key: false }) };
+    // Empty between requests, so it needs no destructor, which every access would check for.
+    static CURRENT: RefCell<ManuallyDrop<Scope>> = const {
+        RefCell::new(ManuallyDrop::new(Scope { deadline: None, stage: None, is_under_key: false }))
+    };
+}
+
+/// Keeps a scope current until it is dropped, which must be within the same poll.
+pub(crate) struct Entered<'a>(&'a mut Scope);
+
+impl Drop for Entered<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        Scope::with_current(|current| mem::swap(current, self.0));
+    }
 }
 
 impl Scope {
     #[inline]
     pub(crate) fn with_current<T>(read: impl FnOnce(&mut Self) -> T) -> T {
-        CURRENT.with_borrow_mut(read)
+        CURRENT.with_borrow_mut(|current| read(current))
     }
 
-    /// Makes this the current scope while `run` runs.
+    /// Makes this the current scope.
     #[inline]
-    pub(crate) fn enter<T>(&mut self, run: impl FnOnce() -> T) -> T {
-        struct Leave<'a>(&'a mut Scope);
-        impl Drop for Leave<'_> {
-            #[inline]
-            fn drop(&mut self) {
-                Scope::with_current(|current| mem::swap(current, self.0));
-            }
-        }
+    pub(crate) fn enter(&mut self) -> Entered<'_> {
         Self::with_current(|current| {
             if current.is_request() {
                 self.inherit(current);
             }
             mem::swap(current, self);
         });
-        let _leave = Leave(self);
-        run()
+        Entered(self)
+    }
+
+    /// Polls `future` with this as the current scope.
+    #[inline]
+    pub(crate) fn poll<F: Future + ?Sized>(
+        &mut self,
+        future: Pin<&mut F>,
+        cx: &mut Context<'_>,
+    ) -> Poll<F::Output> {
+        let _entered = self.enter();
+        future.poll(cx)
     }
 
     /// False of the scope that a thread has between requests.

@@ -69,6 +69,10 @@ pub(crate) enum Expiry {
 }
 
 impl Stage {
+    pub(super) fn new(is_keyed: bool) -> Self {
+        Self(Arc::new(Mutex::new(State { is_keyed, ..State::default() })))
+    }
+
     pub(crate) fn mark(&self) {
         self.0.lock().is_marked = true;
     }

@@ -5,14 +5,15 @@ use std::pin::pin;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::HeaderMap;
+use http::{HeaderMap, StatusCode};
 use http_body::Frame;
 use http_body_util::BodyExt;
 
-use crate::body::HttpBody;
+use crate::body::{Body, HttpBody};
 use crate::clock::Time;
 use crate::config::BoxError;
 use crate::refusal::Reason;
+use crate::store::Saved;
 use crate::wire::grpc::Framing;
 
 /// How long a gRPC request may rest between messages before it is taken for an open stream.
@@ -23,7 +24,7 @@ const STREAM_PAUSE: Duration = Duration::from_secs(2);
 pub(super) struct Buffer {
     only: Bytes,
     joined: Vec<u8>,
-    pub(super) trailers: Option<HeaderMap>,
+    pub(super) trailers: Option<Box<HeaderMap>>,
 }
 
 impl Buffer {
@@ -31,6 +32,7 @@ impl Buffer {
         self.only.len() + self.joined.len()
     }
 
+    #[inline]
     pub(super) fn push(&mut self, frame: Frame<Bytes>) {
         match frame.into_data() {
             Ok(data) if self.len() == 0 => self.only = data,
@@ -39,11 +41,12 @@ impl Buffer {
                 self.joined.extend_from_slice(&std::mem::take(&mut self.only));
                 self.joined.extend_from_slice(&data);
             }
-            Err(frame) => self.trailers = frame.into_trailers().ok(),
+            Err(frame) => self.trailers = frame.into_trailers().ok().map(Box::new),
         }
     }
 
     /// All the data so far, with no spare capacity for a store to hold unawares.
+    #[inline]
     pub(super) fn data(&mut self) -> &Bytes {
         if !self.joined.is_empty() {
             self.only = std::mem::take(&mut self.joined).into_boxed_slice().into();
@@ -51,9 +54,15 @@ impl Buffer {
         &self.only
     }
 
-    pub(super) fn into_parts(mut self) -> (Bytes, Option<HeaderMap>) {
+    #[inline]
+    pub(super) fn into_body<B>(mut self) -> Body<B> {
         self.data();
-        (self.only, self.trailers)
+        Body::whole(self.only, self.trailers)
+    }
+
+    pub(super) fn save(&mut self, status: StatusCode, headers: &HeaderMap) -> Saved {
+        self.data();
+        Saved::new(status, headers, &self.only, self.trailers.as_deref())
     }
 }
 

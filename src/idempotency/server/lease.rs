@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -11,8 +12,8 @@ use parking_lot::Mutex;
 use super::Server;
 use crate::clock::poll_lazily;
 use crate::observe;
-use crate::store::{Change, Claim, Record, StoreError, StoreFuture};
-use crate::work::{Keep, Stage};
+use crate::store::{Change, Claim, Id, Key, Record, StoreError, StoreFuture};
+use crate::work::{Keep, Scope, Stage};
 
 /// A key that this request holds, or may hold.
 ///
@@ -20,7 +21,7 @@ use crate::work::{Keep, Stage};
 pub(super) struct Lease {
     pub(super) server: Arc<Server>,
     pub(super) stage: Stage,
-    claim: Claim,
+    pub(super) claim: Claim,
     standing: Standing,
     /// Kept here so that waiting for readiness, the handler and the body do not each start afresh.
     next_renewal: Mutex<Option<Instant>>,
@@ -43,20 +44,39 @@ pub(super) enum Cut {
 }
 
 impl Lease {
-    pub(super) fn new(server: Arc<Server>, stage: Stage, claim: Claim) -> Self {
+    /// For the request that this thread is polling. Nothing is claimed yet.
+    #[inline]
+    pub(super) fn new(server: Arc<Server>, key: Key, fingerprint: Id, ttl: Duration) -> Self {
+        let stage = Scope::with_current(|scope| scope.stage.clone()).unwrap_or_default();
+        let claim = Claim {
+            key,
+            fingerprint,
+            token: server.next_token.fetch_add(1, Relaxed),
+            committed: !stage.is_marked(),
+            lease: server.lease,
+            ttl,
+        };
         Self { server, stage, claim, standing: Standing::Gone, next_renewal: Mutex::default() }
+    }
+
+    pub(super) fn warn(&self, trouble: &str) {
+        self.server.trouble.raise(&self.server.store.time, trouble);
     }
 
     /// Tries for the key, and returns the record that holds it if it is taken.
     pub(super) async fn claim(&mut self) -> Result<Option<Record>, StoreError> {
         let store = &self.server.store;
-        // From here a hang-up no longer drops this request, which would lose the store's answer.
-        self.stage.hold(Some((store.clone(), self.claim)));
-        self.standing = Standing::Doubtful;
-        let answer = store.run("claim", store.store.claim(&self.claim)).await;
+        let started = store.store.claim(&self.claim);
+        if !matches!(started.peek(), Some(Some(_))) {
+            // From here a hang-up no longer drops this request, which would lose the store's answer.
+            self.stage.hold(Some((store.clone(), self.claim)));
+            self.standing = Standing::Doubtful;
+        }
+        let answer = store.run("claim", started).await;
         match &answer {
             Ok(None) => self.standing = Standing::Held,
             Err(error) if !error.is_full() => {}
+            _ if self.standing == Standing::Gone => {}
             _ => self.let_go(),
         }
         answer

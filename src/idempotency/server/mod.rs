@@ -156,13 +156,15 @@ impl Builder {
 }
 
 impl Server {
-    fn key(&self, mut caller: Name, key: &[u8]) -> Key {
+    /// Uses up `caller` as its buffer.
+    #[inline]
+    fn key(&self, caller: &mut Name, key: &[u8]) -> Key {
         let store = &self.store.store;
-        let id = store.digest(&caller);
+        let id = store.digest(caller);
         caller.clear();
         caller.extend_from_slice(&id.0);
         caller.extend_from_slice(key);
-        Key { caller: id, id: store.digest(&caller) }
+        Key { caller: id, id: store.digest(caller) }
     }
 }
 

@@ -59,6 +59,6 @@ impl IdempotencyLayer<Server> {
 
     fn key(&self, caller: &[u8], key: &str) -> Key {
         let key = parse_key(key.as_bytes()).unwrap_or(key.into());
-        self.side.key(self.side.scope.name_of(caller), key.as_bytes())
+        self.side.key(&mut self.side.scope.name_of(caller), key.as_bytes())
     }
 }

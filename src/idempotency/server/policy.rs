@@ -11,7 +11,8 @@ use crate::config::{BoxFuture, ConfigError, opaque_debug};
 use crate::refusal::{Reason, Refusal};
 use crate::wire;
 
-type Rewrite = dyn Fn(Response<Bytes>, Parts) -> BoxFuture<Response<Bytes>> + Send + Sync;
+pub(super) type Rewrite =
+    dyn Fn(Response<Bytes>, Parts) -> BoxFuture<Response<Bytes>> + Send + Sync;
 
 /// How the idempotency keys of one route behave.
 ///
@@ -194,6 +195,7 @@ impl KeyPolicy {
         refusal
     }
 
+    #[inline]
     pub(super) fn mark(&self, headers: &mut HeaderMap, is_replay: bool) {
         let (name, value) = match (&self.marker, is_replay) {
             (Marker::Status(name), false) => (name, const { HeaderValue::from_static("created") }),

@@ -20,7 +20,7 @@ use super::buffer::Buffer;
 use super::lease::Lease;
 use crate::body::{Body, HttpBody};
 use crate::config::BoxError;
-use crate::store::{Change, Saved};
+use crate::store::Change;
 use crate::wire::grpc;
 use crate::work::Keep;
 
@@ -29,26 +29,26 @@ const READY_FRAMES: usize = 8;
 /// Each frame waits in a queue for a slow caller, so their number is capped besides their bytes.
 const MAX_FRAMES: usize = 1 << 20;
 
-pub(super) async fn deliver<B: HttpBody>(
-    mut lease: Lease,
+/// Decides at once what becomes of the response, and then waits only for the key to be settled.
+#[inline]
+pub(super) fn deliver<B: HttpBody>(
+    lease: Lease,
     policy: Arc<KeyPolicy>,
     response: Response<B>,
-) -> Response<Body<B>> {
+) -> impl Future<Output = Response<Body<B>>> {
     let (mut parts, body) = response.into_parts();
     let status = grpc::status(&parts.headers).map_or(parts.status, grpc::http_status);
     let keep = keep(&lease, &policy, status);
     let size = body.size_hint();
     let is_storable = parts.status != StatusCode::SWITCHING_PROTOCOLS
         && size.lower() <= policy.max_response_bytes as u64;
-    let body = if keep == Keep::Response && is_storable {
+    let (body, settling) = if keep == Keep::Response && is_storable {
         let mut source = Body::new(body);
         let mut buffer = Buffer::default();
         match take_ready(&mut source, &mut buffer, policy.max_response_bytes) {
             Ready::All => {
                 let change = ending(&lease, &policy, parts.status, &parts.headers, &mut buffer);
-                lease.settle(change).await;
-                let (data, trailers) = buffer.into_parts();
-                Body::whole(data, trailers)
+                (buffer.into_body(), Some((lease, change)))
             }
             Ready::Some(error) => {
                 let (queue, pieces) = mpsc::unbounded_channel();
@@ -67,19 +67,22 @@ pub(super) async fn deliver<B: HttpBody>(
                 };
                 background
                     .spawn(pump.run(lease, error, size.exact().or(declared)).in_current_span());
-                Body::boxed(Relay { pieces, rest: None, left: size.exact() })
+                (Body::boxed(Relay { pieces, rest: None, left: size.exact() }), None)
             }
         }
     } else {
-        lease
-            .settle(if keep == Keep::Nothing { Change::Release } else { Change::Finish(None) })
-            .await;
-        Body::inner(body)
+        let change = if keep == Keep::Nothing { Change::Release } else { Change::Finish(None) };
+        (Body::inner(body), Some((lease, change)))
     };
     if keep != Keep::Nothing {
         policy.mark(&mut parts.headers, false);
     }
-    Response::from_parts(parts, body)
+    async move {
+        if let Some((mut lease, change)) = settling {
+            lease.settle(change).await;
+        }
+        Response::from_parts(parts, body)
+    }
 }
 
 fn keep(lease: &Lease, policy: &KeyPolicy, status: StatusCode) -> Keep {
@@ -98,13 +101,12 @@ fn ending(
     headers: &HeaderMap,
     buffer: &mut Buffer,
 ) -> Change {
-    let code = buffer.trailers.as_ref().and_then(grpc::status).or_else(|| grpc::status(headers));
+    let code = buffer.trailers.as_deref().and_then(grpc::status).or_else(|| grpc::status(headers));
     let code = code.or_else(|| grpc::web_status(headers, buffer.data()));
     match keep(lease, policy, code.map_or(status, grpc::http_status)) {
         Keep::Nothing => Change::Release,
         Keep::Response if buffer.len() <= policy.max_response_bytes => {
-            let data = buffer.data().clone();
-            Change::Finish(Some(Saved::new(status, headers, &data, buffer.trailers.as_ref())))
+            Change::Finish(Some(buffer.save(status, headers)))
         }
         Keep::Response | Keep::Fact => Change::Finish(None),
     }

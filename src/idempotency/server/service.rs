@@ -73,7 +73,7 @@ where
                 Kind::Durable {
                     future: server
                         .durability
-                        .keyed(is_marked, Box::pin(keyed.serve(self.inner.clone(), request))),
+                        .keyed(is_marked, keyed.serve(self.inner.clone(), request)),
                 }
             }
             Err(refusal) => Kind::refused(server.renderer.responder(head), refusal),
@@ -98,7 +98,7 @@ impl Server {
         let admitted =
             self.scope.identify(request, &mut caller).and_then(|()| self.durability.admit());
         admitted.map_err(|refusal| policy.refusal(refusal))?;
-        Ok(Some((policy, self.key(caller, key.as_bytes()))))
+        Ok(Some((policy, self.key(&mut caller, key.as_bytes()))))
     }
 }
 

@@ -1,12 +1,13 @@
-use std::fmt::Write;
 use std::time::{Duration, Instant};
 
+use bytes::{Bytes, BytesMut};
 use http::header::{Entry, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::verdict::Tally;
+use super::verdict::{Row, Tally};
 use crate::clock::Time;
 use crate::refusal::Refusal;
+use crate::store::Standing;
 use crate::wire::{self, millis_up, seconds_up};
 
 /// Which headers report the quota.
@@ -157,22 +158,25 @@ pub(super) struct Report {
     countdown: Option<(Time, Instant)>,
     has_delta: bool,
     has_retry_after: bool,
-    ietf: Option<Box<[HeaderValue; 2]>>,
+    /// The values of the two fields, with a line break between them.
+    ietf: Option<Bytes>,
 }
 
 impl Report {
     #[inline]
-    pub(super) fn write(&mut self, headers: &mut HeaderMap) {
+    pub(super) fn write(&self, headers: &mut HeaderMap) {
         // A map that is full to its limit is left as it is.
         let _ = self.try_write(headers);
     }
 
     #[inline]
-    fn try_write(&mut self, headers: &mut HeaderMap) -> Option<()> {
-        if let Some(fields) = self.ietf.take() {
-            let [policy, state] = *fields;
-            headers.try_append(wire::RATELIMIT_POLICY, policy).ok()?;
-            headers.try_append(wire::RATELIMIT, state).ok()?;
+    fn try_write(&self, headers: &mut HeaderMap) -> Option<()> {
+        if let Some(fields) = &self.ietf {
+            let lines = fields.split(|byte| *byte == b'\n');
+            for (name, line) in [wire::RATELIMIT_POLICY, wire::RATELIMIT].into_iter().zip(lines) {
+                let value = HeaderValue::from_maybe_shared(fields.slice_ref(line)).ok()?;
+                headers.try_append(name, value).ok()?;
+            }
         }
         if let Some((limit, remaining)) = self.counts {
             match headers.try_entry(wire::REMAINING).ok()? {
@@ -207,24 +211,42 @@ impl Report {
 }
 
 /// `RateLimit-Policy` and `RateLimit` (draft-ietf-httpapi-ratelimit-headers).
-fn ietf(tally: Tally<'_>) -> Option<Box<[HeaderValue; 2]>> {
-    let (mut policy, mut state) = (String::new(), String::new());
-    for row in tally.enforced() {
-        let comma = if policy.is_empty() { "" } else { ", " };
-        let (name, quota, left) = (&row.limit.name, row.charge.quota, row.standing.remaining);
-        write!(policy, "{comma}\"{name}\";q={}", quota.units()).ok()?;
-        write!(state, "{comma}\"{name}\";r={left};a={left}").ok()?;
-        if row.is_in_flight() {
-            policy.push_str(";qu=\"concurrent-requests\"");
-            continue;
+fn ietf(tally: Tally<'_>) -> Option<Bytes> {
+    tally.enforced().next()?;
+    Some(wire::scratch(|text| {
+        items(text, tally, |text, row| {
+            parameter(text, ";q=", row.charge.quota.units().into());
+            match row.is_in_flight() {
+                true => text.extend_from_slice(b";qu=\"concurrent-requests\""),
+                false => parameter(text, ";w=", seconds_up(row.charge.quota.window())),
+            }
+        });
+        text.extend_from_slice(b"\n");
+        items(text, tally, |text, row| {
+            let Standing { remaining, wait, reset, .. } = *row.standing;
+            parameter(text, ";r=", remaining.into());
+            parameter(text, ";a=", remaining.into());
+            if !row.is_in_flight() {
+                let is_waiting = ![Duration::ZERO, Duration::MAX].contains(&wait);
+                let reset = seconds_up(if is_waiting { wait } else { reset });
+                parameter(text, ";t=", reset);
+                parameter(text, ";w=", reset);
+            }
+        });
+    }))
+}
+
+/// A list with each limit's name and its `parameters`.
+fn items(text: &mut BytesMut, tally: Tally<'_>, parameters: impl Fn(&mut BytesMut, Row<'_>)) {
+    for (place, row) in tally.enforced().enumerate() {
+        for part in [if place == 0 { "\"" } else { ", \"" }, &row.limit.name, "\""] {
+            text.extend_from_slice(part.as_bytes());
         }
-        let is_waiting = ![Duration::ZERO, Duration::MAX].contains(&row.standing.wait);
-        let reset = seconds_up(if is_waiting { row.standing.wait } else { row.standing.reset });
-        write!(policy, ";w={}", seconds_up(quota.window())).ok()?;
-        write!(state, ";t={reset};w={reset}").ok()?;
+        parameters(text, row);
     }
-    if policy.is_empty() {
-        return None;
-    }
-    Some(Box::new([policy.try_into().ok()?, state.try_into().ok()?]))
+}
+
+fn parameter(text: &mut BytesMut, name: &str, value: u64) {
+    text.extend_from_slice(name.as_bytes());
+    text.extend_from_slice(itoa::Buffer::new().format(value).as_bytes());
 }

@@ -52,56 +52,76 @@ where
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let (server, head) = (&self.server, Head::from(&request));
         let mut report = Report::default();
-        if let Some(rule) = server.rule(head, request.body()) {
-            let mut charges = Charges::new();
-            if let Err(refusal) = server.charges(rule, head, &mut charges) {
-                return server.refuse(head, refusal, report);
+        let kind = match server.decide(head, || request.body().is_end_stream(), &mut report) {
+            Decision::Admit => {
+                let future = ready::call(&mut self.inner, request);
+                return ResponseFuture { kind: Kind::Admitted { future, report } };
             }
-            let mut started = (!rule.is_involved).then(|| server.counter.start(&charges));
-            match started.as_mut().and_then(StoreFuture::now) {
-                Some(Ok(standings)) => {
-                    let tally =
-                        Tally { limits: &rule.limits, charges: &charges, standings: &standings };
-                    let refusal = tally.refusal();
-                    report = server.report(tally, refusal.as_ref());
-                    if let Some(refusal) = refusal {
-                        return server.refuse(head, refusal, report);
-                    }
-                }
-                failed => {
-                    let started = failed.map(StoreFuture::ready).or(started);
-                    let future = Box::pin(serve(
-                        server.clone(),
-                        rule.clone(),
-                        charges,
-                        started,
-                        ready::take(&mut self.inner),
-                        request,
-                    ));
-                    return ResponseFuture { kind: Kind::Waiting { future } };
-                }
+            Decision::Refuse(refusal) => return server.refuse(head, refusal, report),
+            Decision::Wait(count) => {
+                let inner = ready::take(&mut self.inner);
+                Kind::Waiting { future: Box::pin(serve(server.clone(), count, inner, request)) }
             }
-        }
-        ResponseFuture {
-            kind: Kind::Admitted { future: ready::call(&mut self.inner, request), report },
-        }
+        };
+        ResponseFuture { kind }
     }
 }
 
+enum Decision {
+    Admit,
+    Refuse(Refusal),
+    Wait(Box<Count>),
+}
+
+/// A request that cannot be decided at once.
+struct Count {
+    rule: Arc<Rule>,
+    charges: Charges,
+    started: Option<StoreFuture<Standings>>,
+}
+
 impl Server {
+    /// Counts the request if that needs no waiting, and fills in `report`.
     #[inline]
-    fn rule(&self, request: Head<'_>, body: &impl HttpBody) -> Option<&Arc<Rule>> {
+    fn decide(
+        &self,
+        request: Head<'_>,
+        is_empty: impl FnOnce() -> bool,
+        report: &mut Report,
+    ) -> Decision {
         // A browser's preflight has no body and no credential. One that has is a request in disguise.
         let is_preflight = request.method == Method::OPTIONS
             && request.headers.contains_key(ORIGIN)
             && request.headers.contains_key(ACCESS_CONTROL_REQUEST_METHOD)
             && !request.headers.contains_key(CONTENT_TYPE)
-            && body.is_end_stream()
+            && is_empty()
             && !self.caller.is_named(request);
         if is_preflight && !self.counts_preflights {
-            return None;
+            return Decision::Admit;
         }
-        self.rules.find(request).filter(|rule| !rule.limits.is_empty())
+        match self.rules.find(request).filter(|rule| !rule.limits.is_empty()) {
+            Some(rule) => self.count(rule, request, report),
+            None => Decision::Admit,
+        }
+    }
+
+    fn count(&self, rule: &Arc<Rule>, request: Head<'_>, report: &mut Report) -> Decision {
+        let mut charges = Charges::new();
+        if let Err(refusal) = self.charges(rule, request, &mut charges) {
+            return Decision::Refuse(refusal);
+        }
+        if rule.is_involved {
+            return Decision::Wait(Box::new(Count { rule: rule.clone(), charges, started: None }));
+        }
+        let started = self.counter.start(&charges);
+        let Some(standings) = started.peek() else {
+            let started = Some(started);
+            return Decision::Wait(Box::new(Count { rule: rule.clone(), charges, started }));
+        };
+        let tally = Tally { limits: &rule.limits, charges: &charges, standings };
+        let refusal = tally.refusal();
+        *report = self.report(tally, refusal.as_ref());
+        refusal.map_or(Decision::Admit, Decision::Refuse)
     }
 
     #[inline]
@@ -111,25 +131,24 @@ impl Server {
         request: Head<'_>,
         charges: &mut Charges,
     ) -> Result<(), Refusal> {
-        let (mut name, mut usual) = (Name::new(), None);
+        let mut usual = None;
         for limit in &rule.limits {
             let caller = match (&limit.caller, usual) {
-                (None, Some(caller)) => Ok(caller),
+                (None, Some(caller)) => caller,
                 (own, _) => {
-                    let named = own.as_ref().unwrap_or(&self.caller).identify(request, &mut name);
-                    named.map(|()| self.counter.shared.store.digest(&name))
+                    let mut name = Name::new();
+                    match own.as_ref().unwrap_or(&self.caller).identify(request, &mut name) {
+                        Ok(()) => self.counter.shared.store.digest(&name),
+                        Err(_) if limit.is_shadow() => {
+                            charges.push(limit.charge(Id([0; 16]), limit.quota, Action::Shadow(0)));
+                            continue;
+                        }
+                        Err(refusal) => return Err(refusal),
+                    }
                 }
             };
-            charges.push(match caller {
-                Ok(caller) => {
-                    usual = if limit.caller.is_none() { Some(caller) } else { usual };
-                    limit.charge(caller, limit.quota_now(request), limit.action(request))
-                }
-                Err(_) if limit.is_shadow() => {
-                    limit.charge(Id([0; 16]), limit.quota, Action::Shadow(0))
-                }
-                Err(refusal) => return Err(refusal),
-            });
+            usual = if limit.caller.is_none() { Some(caller) } else { usual };
+            charges.push(limit.charge(caller, limit.quota_now(request), limit.action(request)));
         }
         Ok(())
     }
@@ -143,9 +162,9 @@ impl Server {
         &self,
         request: Head<'_>,
         refusal: Refusal,
-        mut report: Report,
+        report: Report,
     ) -> ResponseFuture<F, Result<Response<Body<B>>, E>> {
-        let mut finish = move |mut response: Response<Bytes>| {
+        let finish = move |mut response: Response<Bytes>| {
             report.write(response.headers_mut());
             response
         };
@@ -162,9 +181,7 @@ impl Server {
 /// The whole of a request that has to wait for a plan or a store, or that has a cost to settle.
 async fn serve<S, B, ResBody>(
     server: Arc<Server>,
-    rule: Arc<Rule>,
-    mut charges: Charges,
-    started: Option<StoreFuture<Standings>>,
+    count: Box<Count>,
     inner: S,
     request: Request<B>,
 ) -> Result<Response<Body<ResBody>>, S::Error>
@@ -172,6 +189,7 @@ where
     S: Inner<Request<B>, Response = Response<ResBody>>,
     ResBody: HttpBody,
 {
+    let Count { rule, mut charges, started } = *count;
     for (limit, charge) in rule.limits.iter().zip(&mut charges) {
         if let Some(Plan::Later(plan)) = &limit.plan {
             let look_up = plan(Head::from(&request));

@@ -61,16 +61,19 @@ impl<'a> Tally<'a> {
 
     #[inline]
     pub(super) fn tightest(self) -> Option<Row<'a>> {
-        self.windowed().min_by_key(|row| {
+        let slack = |row: &Row<'_>| {
             (row.standing.fits, row.standing.remaining, Reverse(row.standing.reset))
-        })
+        };
+        self.windowed().reduce(|best, row| if slack(&row) < slack(&best) { row } else { best })
     }
 
     #[inline]
     pub(super) fn refusal(self) -> Option<Refusal> {
-        if self.standings.iter().all(|standing| standing.fits) {
-            return None;
-        }
+        if self.standings.iter().all(|standing| standing.fits) { None } else { self.objection() }
+    }
+
+    /// Some cost did not fit, though perhaps only in a shadow limit.
+    fn objection(self) -> Option<Refusal> {
         for row in self.rows().filter(|row| row.limit.is_shadow() && !row.standing.fits) {
             observe::count!("shadow_refusals", limit = row.limit.name.clone());
         }

@@ -188,7 +188,7 @@ impl Store for MemoryStore {
 
     #[inline]
     fn charge(&self, charges: &[Charge]) -> StoreFuture<Standings> {
-        StoreFuture::ready(Ok(self.0.windows.charge(charges, self.tick())))
+        self.0.windows.charge(charges, self.tick())
     }
 
     fn claim(&self, claim: &Claim) -> StoreFuture<Option<Record>> {

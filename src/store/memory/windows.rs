@@ -2,11 +2,11 @@
 
 use hashbrown::HashTable;
 use parking_lot::{Mutex, MutexGuard};
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::{Budget, SHARDS, shard_of, shards};
 use crate::quota::{Standing, Window};
-use crate::store::{Charge, Standings};
+use crate::store::{Charge, Standings, StoreFuture};
 
 pub(super) struct Windows {
     shards: Box<[Mutex<Shard>]>,
@@ -43,11 +43,18 @@ impl Windows {
     }
 
     #[inline]
-    pub(super) fn charge(&self, charges: &[Charge], now: u64) -> Standings {
-        let [first, rest @ ..] = charges else { return Standings::new() };
-        let home = shard_of(first.caller);
-        if rest.is_empty() {
-            return smallvec![self.apply(&mut self.shards[home].lock(), first, true, now)];
+    pub(super) fn charge(&self, charges: &[Charge], now: u64) -> StoreFuture<Standings> {
+        let [only] = charges else { return StoreFuture::ready(Ok(self.together(charges, now))) };
+        let standing = self.apply(&mut self.shards[shard_of(only.caller)].lock(), only, true, now);
+        StoreFuture::ready(Ok(Standings::from_buf_and_len([standing; 3], 1)))
+    }
+
+    fn together(&self, charges: &[Charge], now: u64) -> Standings {
+        let Some(home) = charges.first().map(|first| shard_of(first.caller)) else {
+            return Standings::new();
+        };
+        if charges.iter().all(|charge| shard_of(charge.caller) == home) {
+            return self.decide(&mut [self.shards[home].lock()], |_| 0, charges, now);
         }
         // Locking in order rules out a deadlock.
         let mut places: SmallVec<[usize; 4]> =
@@ -58,15 +65,28 @@ impl Windows {
             places.iter().map(|place| self.shards[*place].lock()).collect();
         let place =
             |charge: &Charge| places.partition_point(|place| *place < shard_of(charge.caller));
+        self.decide(&mut locked, place, charges, now)
+    }
+
+    /// `place` says which of the `locked` shards a charge belongs to.
+    #[inline]
+    fn decide(
+        &self,
+        locked: &mut [MutexGuard<'_, Shard>],
+        place: impl Fn(&Charge) -> usize,
+        charges: &[Charge],
+        now: u64,
+    ) -> Standings {
         let admitted = charges.iter().all(|charge| {
             self.with(&mut locked[place(charge)], charge, |window, _| {
                 window.admits(&charge.quota, charge.action, now)
             })
         });
-        charges
-            .iter()
-            .map(|charge| self.apply(&mut locked[place(charge)], charge, admitted, now))
-            .collect()
+        let mut standings = Standings::new();
+        for charge in charges {
+            standings.push(self.apply(&mut locked[place(charge)], charge, admitted, now));
+        }
+        standings
     }
 
     #[inline]
@@ -102,6 +122,7 @@ impl Windows {
     }
 
     /// Finds a newcomer a window, and says whether it is the newcomer's own.
+    #[inline(never)]
     fn admit<'a>(
         &self,
         shard: &'a mut Shard,

@@ -101,54 +101,45 @@ struct BodyLimit {
 }
 
 impl<F: Future> Timed<F> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn start<S, B>(
         server: &Server,
         policy: Option<&TimeoutPolicy>,
         since_call: Duration,
         inner: &mut S,
-        request: Request<B>,
+        mut request: Request<Body<B>>,
     ) -> Self
     where
         S: Inner<Request<Body<B>>, Future = F>,
         B: HttpBody,
     {
-        let Some(policy) = policy else {
-            let inner = Some(ready::call(inner, request.map(Body::inner)));
-            let (scope, responder, excuse) = Default::default();
-            return Self {
-                inner,
-                sleep: None,
-                scope,
-                phase: Phase::Disarmed,
-                responder,
-                excuse,
-                body: None,
-            };
-        };
-        let (time, head) = (&server.time, Head::from(&request));
-        let (responder, excuse) = (server.renderer.responder(head), policy.excuse(head.method));
-        let grpc = if let Responder::Grpc(dialect) = responder { Some(dialect) } else { None };
-        let stream = grpc.and_then(|_| grpc_deadline(head.headers, since_call));
-        let asked =
-            stream.or_else(|| header_deadline(head.headers, server.deadline_header.as_ref()?));
-        let body = (stream.is_some() || policy.response_body != BodyTimeout::new()).then(|| {
-            let mut stream = stream.map(|limit| Deadline::new(time.clone(), limit));
-            stream.as_mut().map(Deadline::due);
-            Box::new(BodyLimit { time: time.clone(), timeout: policy.response_body, grpc, stream })
-        });
-        let mut deadline = Deadline::new(
-            time.clone(),
-            asked.map_or(policy.limit, |asked| asked.min(policy.limit)),
-        );
-        // tonic's timer for the same `grpc-timeout` starts with the call, so ours cannot wait.
-        if stream.is_some() {
-            deadline.due();
+        let (mut scope, mut responder, mut excuse, mut body): (Scope, _, _, _) = Default::default();
+        if let Some(policy) = policy {
+            let (time, head) = (&server.time, Head::from(&request));
+            (responder, excuse) = (server.renderer.responder(head), policy.excuse(head.method));
+            let grpc = if let Responder::Grpc(dialect) = responder { Some(dialect) } else { None };
+            let stream = grpc.and_then(|_| grpc_deadline(head.headers, since_call));
+            let asked =
+                stream.or_else(|| header_deadline(head.headers, server.deadline_header.as_ref()?));
+            if stream.is_some() || policy.response_body != BodyTimeout::new() {
+                body = Some(BodyLimit::new(time, policy.response_body, grpc, stream));
+            }
+            let limit = asked.map_or(policy.limit, |asked| asked.min(policy.limit));
+            let deadline = scope.deadline.insert(Deadline::new(time.clone(), limit));
+            // tonic's timer for the same `grpc-timeout` starts with the call, so ours cannot wait.
+            if stream.is_some() {
+                deadline.due();
+            }
+            if policy.request_body.is_limit_for(request.body()) {
+                let body = request.body_mut();
+                *body = policy.request_body.limit(mem::take(body), time, None);
+            }
         }
-        let mut scope = Scope { deadline: Some(deadline), ..Scope::default() };
-        let request = request.map(|body| policy.request_body.apply(body, time, None));
-        let inner = Some(scope.enter(|| ready::call(inner, request)));
-        Self { inner, sleep: None, scope, phase: Phase::Armed, responder, excuse, body }
+        let entered = scope.enter();
+        let inner = Some(ready::call(inner, request));
+        drop(entered);
+        let phase = if policy.is_some() { Phase::Armed } else { Phase::Disarmed };
+        Self { inner, sleep: None, scope, phase, responder, excuse, body }
     }
 }
 
@@ -167,7 +158,7 @@ where
             return self.poll_expired(cx).map(|response| Ok(response.map(Body::full)));
         };
         // The handler goes first, so that a response that is ready never becomes a timeout.
-        if let Poll::Ready(outcome) = this.scope.enter(|| inner.poll(cx)) {
+        if let Poll::Ready(outcome) = this.scope.poll(inner, cx) {
             return Poll::Ready(outcome.map(|response| match this.body.take() {
                 None => response.map(Body::inner),
                 Some(limit) => limit.apply(response),
@@ -215,7 +206,7 @@ impl<F: Future> Timed<F> {
                 .inner
                 .as_mut()
                 .as_pin_mut()
-                .is_none_or(|inner| this.scope.enter(|| inner.poll(cx)).is_ready());
+                .is_none_or(|inner| this.scope.poll(inner, cx).is_ready());
             if !is_freed && stage.as_ref().is_some_and(Stage::is_holding) {
                 return Poll::Pending;
             }
@@ -233,6 +224,17 @@ impl<F: Future> Timed<F> {
 }
 
 impl BodyLimit {
+    fn new(
+        time: &Time,
+        timeout: BodyTimeout,
+        grpc: Option<Dialect>,
+        stream: Option<Duration>,
+    ) -> Box<Self> {
+        let mut stream = stream.map(|limit| Deadline::new(time.clone(), limit));
+        stream.as_mut().map(Deadline::due);
+        Box::new(Self { time: time.clone(), timeout, grpc, stream })
+    }
+
     fn apply<B: HttpBody>(mut self, response: Response<B>) -> Response<Body<B>> {
         let timeout = self
             .stream

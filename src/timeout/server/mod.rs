@@ -161,6 +161,7 @@ where
 
     #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
+        let request = request.map(Body::inner);
         let (server, head) = (&self.server, Head::from(&request));
         let policy = server.policies.find(head);
         if server.durability.marked.find(head).is_none() {
