@@ -1,0 +1,49 @@
+//! The stacks' throughput over HTTP/1.1 on loopback: one server thread against one thread of wrk.
+
+use std::process::Command;
+
+use axum::Router;
+
+use crate::stacks::APPS;
+use crate::table::{Table, hundredths, whole};
+use crate::timing::{in_task, is_wanted, median};
+
+const ROUNDS: usize = 9;
+const POST_SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/post.lua");
+
+pub fn report(table: &mut Table) {
+    let get = ["--header", "x-api-key: 0123456789abcdef0123456789abcdef"];
+    for (name, arguments) in [("http-get", get), ("http-keyed-post", ["--script", POST_SCRIPT])] {
+        if !is_wanted(name) {
+            continue;
+        }
+        let mut rates = [[0.0; 3]; ROUNDS];
+        for (round, rates) in rates.iter_mut().enumerate() {
+            for side in (0..3).map(|turn| (round + turn) % 3) {
+                rates[side] = in_task(load(APPS[side], arguments));
+            }
+        }
+        let kept = |side: usize| median(rates.map(|rates| rates[side] / rates[0]));
+        table.row(&[
+            ("workload", name.into()),
+            ("bare_per_second", whole(median(rates.map(|rates| rates[0])))),
+            ("peer_keeps", hundredths(kept(1))),
+            ("ours_keeps", hundredths(kept(2))),
+        ]);
+    }
+}
+
+/// The requests that `app` serves in a second.
+async fn load(app: fn() -> Router, arguments: [&'static str; 2]) -> f64 {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}/orders", listener.local_addr().unwrap());
+    tokio::spawn(axum::serve(listener, app()).into_future());
+    let wrk =
+        move || Command::new("wrk").args(["-t1", "-c64", "-d1s"]).args(arguments).arg(url).output();
+    let output = tokio::task::spawn_blocking(wrk).await.unwrap().expect("wrk must be installed");
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(!text.contains("Non-2xx") && !text.contains("Socket errors"), "{text}");
+    let rate =
+        text.lines().find_map(|line| line.strip_prefix("Requests/sec:")?.trim().parse().ok());
+    rate.unwrap_or_else(|| panic!("wrk printed no rate: {text}"))
+}
