@@ -10,11 +10,18 @@ local time = redis.call('TIME')
 local now = time[1] * 1000000 + time[2]
 
 local VERSION = 1
-local FIXED, SMOOTH = 1, 2
+local SLIDING, FIXED, SMOOTH = 0, 1, 2
 local TAKE, TAKE_ALWAYS, SHADOW, SPEND, REFUND = 0, 1, 2, 3, 4
 
 -- Expiries are rounded up to this many microseconds, so that most writes need not move one.
 local GRID = 4000000
+
+local function keep(key, old, new)
+  new = new - new % GRID
+  if new ~= old - old % GRID then
+    call('PEXPIREAT', key, (new + GRID) / 1000)
+  end
+end
 
 local function write(w, state, expires)
   if w.write == 'push' then
@@ -22,10 +29,7 @@ local function write(w, state, expires)
   else
     call('LSET', w.key, '-1', state)
   end
-  expires = expires - expires % GRID + GRID
-  if expires ~= w.expires then
-    call('PEXPIREAT', w.key, expires / 1000)
-  end
+  keep(w.key, w.expires, expires)
   w.write, w.expires = false, expires
 end
 
@@ -56,6 +60,21 @@ local function entry(w, index)
   return leaves, units, packed
 end
 
+-- Drops the oldest entry and any more that have left. The newest must not have.
+local function expire(key, used, length, mark, marked)
+  while true do
+    local _, _, units = unpack('>Bdd', call('LPOP', key))
+    used, length = used - units, length - 1
+    if mark > 0 then
+      mark, marked = mark - 1, marked - units
+    end
+    local _, oldest = unpack('>Bd', call('LINDEX', key, '0'))
+    if oldest > now then
+      return used, oldest, length, mark, marked
+    end
+  end
+end
+
 function log.save(w)
   write(w, pack(ENTRY, VERSION, w.leaves, w.units, w.used, w.oldest, w.length, w.mark, w.marked), w.leaves)
 end
@@ -63,17 +82,13 @@ end
 function log.open(w, state)
   local _, leaves
   _, leaves, w.units, w.used, w.oldest, w.length, w.mark, w.marked = unpack(ENTRY, state)
-  w.leaves, w.expires = leaves, leaves - leaves % GRID + GRID
+  w.leaves, w.expires = leaves, leaves
   if leaves <= now then
     return clear(w)
   end
-  while w.oldest <= now do
-    local _, _, units = unpack('>Bdd', call('LPOP', w.key))
-    w.used, w.length, w.write = w.used - units, w.length - 1, 'set'
-    w.oldest = entry(w, 0)
-    if w.mark > 0 then
-      w.mark, w.marked = w.mark - 1, w.marked - units
-    end
+  if w.oldest <= now then
+    w.used, w.oldest, w.length, w.mark, w.marked = expire(w.key, w.used, w.length, w.mark, w.marked)
+    w.write = 'set'
   end
   if leaves <= now + w.span then
     return
@@ -204,8 +219,7 @@ end
 function smooth.open(w, state)
   local span, _, written = w.span
   _, written, w.used, w.first, w.span = unpack(DEBT, state)
-  local expires = written + smooth.until_freed(w, w.used)
-  w.length, w.expires = 1, expires - expires % GRID + GRID
+  w.length, w.expires = 1, written + smooth.until_freed(w, w.used)
   owe(w, (written - now) * 1000)
   if w.span ~= span then
     w.span, w.first, w.write = span, span, w.length > 0 and 'set'
@@ -235,7 +249,7 @@ end
 
 local input, reply, parts = ARGV[1], {}, 0
 local windows = {}
-local CHARGE, CHARGE_SIZE = '>BBI4I4dd', 26
+local CHARGE, CHARGE_SIZE, STANDING = '>BBI4I4dd', 26, '>i4BI4ddd'
 
 -- Reads a request's windows, and changes nothing. False if one of them is not of this version.
 local function read(count, key, at)
@@ -292,26 +306,52 @@ local function decide(count, times)
       kind.save(w)
     end
     parts = parts + 1
-    reply[parts] = pack('>i4BI4ddd', times, fits and 1 or 0, used < capacity and capacity - used or 0,
+    reply[parts] = pack(STANDING, times, fits and 1 or 0, used < capacity and capacity - used or 0,
       used > 0 and kind.until_freed(w, 1) or 0, wait, stamp)
   end
   return times
+end
+
+-- What `decide` does for the commonest request, at much less cost: it has one sliding limit, plainly
+-- fits, and adds an entry to an exact log. For any other this changes nothing and returns false.
+local function take(key, at, times)
+  local algorithm, action, cost, capacity, span = unpack(CHARGE, input, at)
+  local state = algorithm == SLIDING and action == TAKE and redis.pcall('LINDEX', key, '-1')
+  if not state or #state ~= log.size then
+    return false
+  end
+  local version, newest, _, used, oldest, length, mark, marked = unpack(ENTRY, state)
+  local leaves, units = now + span, cost * times
+  if version ~= VERSION or units == 0 or used + units > capacity
+    or newest <= now or newest >= leaves or length >= EXACT then
+    return false
+  end
+  if oldest <= now then
+    used, oldest, length, mark, marked = expire(key, used, length, mark, marked)
+  end
+  call('RPUSH', key, pack(ENTRY, VERSION, leaves, units, used + units, oldest, length + 1, mark, marked))
+  keep(key, newest, leaves)
+  parts = parts + 1
+  reply[parts] = pack(STANDING, times, 1, capacity - used - units, oldest - now, 0, leaves)
+  return true
 end
 
 local key, at = 0, 1
 while at <= #input do
   local count, times
   count, times, at = unpack('>I4I4', input, at)
-  repeat
+  local is_done = count == 1 and take(KEYS[key + 1], at, times)
+  while not is_done do
     local admitted = 0
     if read(count, key, at) then
       admitted = decide(count, times)
     else
       parts = parts + 1
-      reply[parts] = pack('>i4BI4ddd', -1, 0, 0, 0, 0, 0)
+      reply[parts] = pack(STANDING, -1, 0, 0, 0, 0, 0)
     end
     times = times - admitted
-  until admitted == 0 or times == 0
+    is_done = admitted == 0 or times == 0
+  end
   key, at = key + count, at + count * CHARGE_SIZE
 end
 return table.concat(reply)
