@@ -124,12 +124,13 @@ impl Servers {
             }
             untried -= 1;
         };
-        let ranges: Vec<Vec<Value>> =
-            match redis::cmd("CLUSTER").arg("SLOTS").query_async(&mut connection).await {
-                Ok(ranges) => ranges,
-                Err(error) if error.code().is_some() => return Ok(false),
-                Err(error) => return Err(StoreError::new(error)),
-            };
+        let info = redis::cmd("INFO").arg("cluster").query_async::<String>(&mut connection).await;
+        if !info.map_err(StoreError::new)?.contains("cluster_enabled:1") {
+            return Ok(false);
+        }
+        // Without this list, nodes are learnt from redirections alone.
+        let ranges = redis::cmd("CLUSTER").arg("SLOTS").query_async(&mut connection).await;
+        let ranges: Vec<Vec<Value>> = ranges.unwrap_or_default();
         for node in ranges.iter().flat_map(|range| range.iter().skip(2)) {
             if let Some([host, Value::Int(port), ..]) = node.as_sequence() {
                 let host = String::from_redis_value_ref(host).unwrap_or_default();
