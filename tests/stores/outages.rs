@@ -27,7 +27,7 @@ struct Rig {
 
 impl Rig {
     async fn redis() -> Self {
-        let redis = Redis::start("appendonly yes").await;
+        let redis = Redis::start("appendonly yes\nappendfsync always").await;
         let proxy = Proxy::to(redis.port).await;
         let store = Arc::new(RedisStore::connect(("127.0.0.1", proxy.port)).await.unwrap());
         Self {

@@ -17,7 +17,6 @@ use tower_steady::store::PostgresStore;
 use tower_steady::{Reason, Work};
 
 use crate::app::{Reply, request, send, stack};
-use crate::eventually;
 use crate::proxy::{Lose, Proxy};
 use crate::servers::{Postgres, Process, free_port, pool, postgres_url};
 
@@ -199,10 +198,7 @@ async fn an_effect_and_its_replay_exist_together_or_not_at_all() {
     shop.is_troubled.store(true, Relaxed);
     assert_eq!((shop.buy("aborted", "").await.status, shop.sales().await), (500, 0));
 
-    let uncounted =
-        "SELECT count(*) FROM tower_steady_records WHERE size = 512 AND head IS NOT NULL";
-    eventually("the responses count in their share", async || {
-        shop.postgres.ask(uncounted).await <= ["1".into()].into()
-    })
-    .await;
+    // Only the response whose commit went unanswered is missing from its caller's share.
+    let uncounted = "SELECT id FROM tower_steady_records WHERE size = 512 AND head IS NOT NULL";
+    assert_eq!(shop.postgres.ask(uncounted).await.len(), 1);
 }
