@@ -77,14 +77,16 @@ pub(super) async fn claim(
     claim: &Claim,
     max_caller_bytes: u64,
 ) -> sqlx::Result<Result<Option<Record>, StoreError>> {
-    // Expired rows are in the share until they are swept, and are only looked for if it matters.
-    // The `||` keeps the planner on the few expired rows, and off all the rows of the caller.
+    // Expired rows are in the share until they are swept. A caller who is over it has those
+    // among the next to go taken off.
     let insert = "WITH share AS (
             SELECT coalesce(sum(bytes), 0) + $8 - $9 AS excess FROM tower_steady_shares WHERE caller = $1
         ), room AS (
             SELECT CASE WHEN excess <= 0 THEN true ELSE excess <= (
-                SELECT coalesce(sum(size), 0) FROM tower_steady_records
-                WHERE expires <= (SELECT clock_timestamp()) AND caller || '' = $1
+                SELECT coalesce(sum(size), 0) FROM (
+                    SELECT caller, size FROM tower_steady_records
+                    WHERE expires <= (SELECT clock_timestamp()) ORDER BY expires LIMIT 500
+                ) AS expired WHERE caller = $1
             ) END AS fits FROM share
         ), taken AS (
             INSERT INTO tower_steady_records AS old
