@@ -164,6 +164,14 @@ async fn a_password_is_used_and_never_shown() {
     assert!(!shown.contains("hunter"), "{shown}");
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_user_with_the_documented_rights_can_do_everything() {
+    let rights = "+@read +@write +@scripting +@connection +time +info";
+    let redis = Redis::start(&format!("user shop on >secret ~steady:* {rights}")).await;
+    let url = redis.url().replace("//", "//shop:secret@") + "/2";
+    tower_steady::store::conformance::check(RedisStore::connect(url).await.unwrap()).await;
+}
+
 #[tokio::test]
 async fn tls_works_with_a_trusted_certificate_only() {
     let (folder, port) = (Folder::new(), free_port());
