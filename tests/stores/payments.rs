@@ -32,7 +32,7 @@ struct Tally {
 async fn client(number: usize, port: u16, is_over: Arc<AtomicBool>) -> Tally {
     let (client, mut tally) =
         (reqwest::Client::builder().no_proxy().build().unwrap(), Tally::default());
-    while !is_over.load(Relaxed) {
+    loop {
         let order = format!("{number}-{}", tally.paid.len());
         let request = client.post(format!("http://127.0.0.1:{port}/payments")).bearer_auth(number);
         let request =
@@ -47,6 +47,9 @@ async fn client(number: usize, port: u16, is_over: Arc<AtomicBool>) -> Tally {
             Ok((201, is_replay, body)) => {
                 tally.paid.insert(format!("{order} {}", body.parse::<Value>().unwrap()["id"]));
                 tally.replayed += usize::from(is_replay);
+                if is_over.load(Relaxed) {
+                    return tally;
+                }
                 continue;
             }
             Ok((503, ..)) => {}
@@ -56,7 +59,6 @@ async fn client(number: usize, port: u16, is_over: Arc<AtomicBool>) -> Tally {
         }
         tokio::time::sleep(Duration::from_millis(fastrand::u64(5..40))).await;
     }
-    tally
 }
 
 #[test]
@@ -99,7 +101,8 @@ fn every_payment_exists_once_after_a_hundred_kills() {
         "{} payments, {cut_off} requests cut off, {replayed} answered by a replay",
         rows.len()
     );
-    assert_eq!(BTreeSet::from_iter(&rows), told);
+    let rows = BTreeSet::from_iter(&rows);
+    assert_eq!(&rows ^ &told, BTreeSet::new());
     assert!(cut_off >= 50, "the kills missed the requests");
 }
 
