@@ -15,6 +15,8 @@ const ROUND_TRIP: u64 = 3;
 /// The ticks after which even a server with a slow clock has given up on an operation.
 const GIVE_UP: u64 = 2 * (STORE_TIMEOUT.as_millis() / TICK.as_millis()) as u64;
 
+type Message = Box<dyn FnOnce(&Remote) + Send>;
+
 pub struct Remote {
     pub store: MemoryStore,
     world: Arc<World>,
@@ -25,7 +27,7 @@ pub struct Remote {
 struct State {
     tick: u64,
     /// Requests and replies, by the tick of their arrival.
-    in_flight: BTreeMap<u64, Vec<Box<dyn FnOnce(&Remote) + Send>>>,
+    in_flight: BTreeMap<u64, Vec<Message>>,
     ports: [Port; SERVERS],
     /// The token that last took each key and has not given it up.
     owners: HashMap<Key, u64>,
@@ -72,7 +74,7 @@ impl Remote {
         }
     }
 
-    fn take_due(&self) -> Option<Vec<Box<dyn FnOnce(&Self) + Send>>> {
+    fn take_due(&self) -> Option<Vec<Message>> {
         let State { tick, in_flight, .. } = &mut *self.state.lock();
         in_flight.remove(tick)
     }
