@@ -19,6 +19,7 @@ use super::policy::SHORTEST;
 use super::recording::Recording;
 use crate::body::{Body, HttpBody};
 use crate::call::{self, CallError, Due, Fault, Keyed, Report, Stop};
+use crate::config::BoxFuture;
 use crate::observe;
 use crate::wire::grpc::{self, Dialect};
 use crate::wire::{self, advice};
@@ -60,19 +61,25 @@ impl<S, Inner, E> Call<S, Inner, E> {
     pub(super) fn deposit(&self) {
         let shared = &*self.plan.shared;
         if shared.ledger.has_debts() {
-            shared.ledger.deposit(&shared.destination(self.head.uri()), shared.time.now());
+            shared.ledger.deposit(&shared.destination(&self.head.uri()), shared.time.now());
         }
     }
 }
 
 impl<S, R, Inner, E> Call<S, Inner, E>
 where
-    S: Service<Request<Body>, Response = Response<R>, Error = Inner>,
+    S: Service<Request<Body>, Response = Response<R>, Error = Inner> + Send + 'static,
+    S::Future: Send,
     R: HttpBody,
-    Inner: 'static,
-    E: 'static,
+    Inner: Send + 'static,
+    E: Send + 'static,
 {
-    pub(super) async fn run(self, first: Stage<R, Inner>) -> Result<Response<Body<R>>, E> {
+    #[cold]
+    pub(super) fn go_on(self, first: Stage<R, Inner>) -> BoxFuture<Result<Response<Body<R>>, E>> {
+        Box::pin(self.run(first))
+    }
+
+    async fn run(self, first: Stage<R, Inner>) -> Result<Response<Body<R>>, E> {
         self.deposit();
         let Self { mut inner, plan, head, body, due, report, errors } = self;
         let report = report.or_else(|| first.report()).unwrap_or_default().begun();

@@ -3,6 +3,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::Verdict;
 use super::budget::{Budget, Ledger};
 use super::client::Client;
 use super::server::Server;
@@ -29,6 +30,16 @@ pub struct Builder<Side> {
 pub(super) struct Rules {
     pub(super) plans: Table<Arc<Plan>>,
     pub(super) shared: Arc<Shared>,
+}
+
+impl Rules {
+    /// The plan of a request that brings its own policy, or else is exempt.
+    #[cold]
+    pub(super) fn one_off(&self, own: Option<&RetryPolicy>) -> Arc<Plan> {
+        let never =
+            || RetryPolicy::new().max_retries(0).max_body(0).classify(|_| Some(Verdict::Done));
+        Arc::new(Plan { policy: own.cloned().unwrap_or_else(never), shared: self.shared.clone() })
+    }
 }
 
 /// All that a call needs, behind one reference count.

@@ -1,57 +1,92 @@
 //! A request's head, kept for a retry that seldom comes. One buffer is cheaper than a `HeaderMap`.
 
-use bytes::Buf;
 use http::request::Parts;
 use http::{Extensions, HeaderName, HeaderValue, Method, Request, Uri, Version};
 
+use crate::head::Head;
+
+const CAPACITY: usize = 512;
+
 pub(super) struct Packed {
     method: Method,
-    uri: Uri,
+    uri: Option<Uri>,
     version: Version,
     extensions: Extensions,
-    /// For each header: a number with both lengths and the sensitive flag, the name, the value.
-    headers: Vec<u8>,
+    /// For each header: the name's length, the value's, the sensitive flag, the name, the value.
+    buffer: [u8; CAPACITY],
+    used: usize,
+    /// The first header that does not fit, and all after it.
+    rest: Vec<(HeaderName, HeaderValue)>,
 }
 
 impl Packed {
-    /// Also says whether there is a `grpc-timeout`, which is cheaper to notice here than to look up.
     #[inline]
-    pub(super) fn new(parts: &Parts) -> (Self, bool) {
-        let mut headers = Vec::with_capacity(parts.headers.len() * 64);
-        let mut has_timeout = false;
-        for (name, value) in &parts.headers {
-            let name = name.as_str();
-            has_timeout |= name == "grpc-timeout";
-            // A name has fewer than 65,536 bytes.
-            let sizes = (value.len() as u64) << 17 | (name.len() as u64) << 1;
-            headers.extend_from_slice(&(sizes | u64::from(value.is_sensitive())).to_le_bytes());
-            headers.extend_from_slice(name.as_bytes());
-            headers.extend_from_slice(value.as_bytes());
+    pub(super) fn new() -> Self {
+        Self {
+            method: Method::GET,
+            uri: None,
+            version: Version::HTTP_11,
+            extensions: Extensions::new(),
+            buffer: [0; CAPACITY],
+            used: 0,
+            rest: Vec::new(),
         }
-        let Parts { method, uri, version, extensions, .. } = parts;
-        let (method, uri, extensions) = (method.clone(), uri.clone(), extensions.clone());
-        (Self { method, uri, version: *version, extensions, headers }, has_timeout)
     }
 
-    pub(super) fn uri(&self) -> &Uri {
-        &self.uri
+    /// Also says whether there is a `grpc-timeout`, which is cheaper to notice here than to look up.
+    #[inline]
+    pub(super) fn fill(&mut self, request: Head<'_>, version: Version) -> bool {
+        (self.method, self.version) = (request.method.clone(), version);
+        self.uri = Some(request.uri.clone());
+        if !request.extensions.is_empty() {
+            self.extensions = request.extensions.clone();
+        }
+        let (mut free, mut used, mut has_timeout) = (&mut self.buffer[..], 0, false);
+        for (header, value) in request.headers {
+            let (name, text) = (header.as_str().as_bytes(), value.as_bytes());
+            has_timeout |= name == b"grpc-timeout";
+            let size = 3 + name.len() + text.len();
+            match (
+                std::mem::take(&mut free).split_at_mut_checked(size),
+                u8::try_from(name.len()),
+                u8::try_from(text.len()),
+            ) {
+                (Some(([a, b, c, entry @ ..], after)), Ok(name_len), Ok(text_len)) => {
+                    (*a, *b, *c) = (name_len, text_len, value.is_sensitive().into());
+                    let (first, second) = entry.split_at_mut(name.len());
+                    first.copy_from_slice(name);
+                    second.copy_from_slice(text);
+                    (free, used) = (after, used + size);
+                }
+                _ => self.rest.push((header.clone(), value.clone())),
+            }
+        }
+        self.used = used;
+        has_timeout
+    }
+
+    pub(super) fn uri(&self) -> Uri {
+        self.uri.clone().unwrap_or_default()
     }
 
     pub(super) fn unpack(self) -> Parts {
         let (mut parts, ()) = Request::new(()).into_parts();
-        let mut rest = &self.headers[..];
-        while let Ok(sizes) = rest.try_get_u64_le() {
-            let (name, value);
-            (name, rest) = rest.split_at((sizes >> 1) as usize & 0xffff);
-            (value, rest) = rest.split_at((sizes >> 17) as usize);
+        let mut packed = &self.buffer[..self.used];
+        while let [name_len, value_len, is_sensitive, after @ ..] = packed {
+            let (name, after) = after.split_at((*name_len).into());
+            let (value, after) = after.split_at((*value_len).into());
             // HTTP/2 allows a quote in a name, and only `from_lowercase` does too.
             let name = HeaderName::from_lowercase(name).or_else(|_| HeaderName::from_bytes(name));
             if let (Ok(name), Ok(mut value)) = (name, HeaderValue::from_bytes(value)) {
-                value.set_sensitive(sizes & 1 == 1);
+                value.set_sensitive(*is_sensitive == 1);
                 parts.headers.append(name, value);
             }
+            packed = after;
         }
-        (parts.method, parts.uri) = (self.method, self.uri);
+        for (name, value) in self.rest {
+            parts.headers.append(name, value);
+        }
+        (parts.method, parts.uri) = (self.method, self.uri.unwrap_or_default());
         (parts.version, parts.extensions) = (self.version, self.extensions);
         parts
     }
@@ -68,13 +103,16 @@ mod tests {
             let (mut parts, ()) = Request::new(()).into_parts();
             for _ in 0..rng.usize(..12) {
                 let name =
-                    rng.lowercase().to_string().repeat(*rng.choice(&[1, 1, 9, 300]).unwrap());
-                let bytes: Vec<u8> = (0..rng.usize(..400)).map(|_| rng.u8(0x80..)).collect();
+                    rng.lowercase().to_string().repeat(*rng.choice(&[1, 1, 5, 9, 300]).unwrap());
+                let bytes: Vec<u8> =
+                    (0..rng.usize(..400) >> rng.u32(..5)).map(|_| rng.u8(0x80..)).collect();
                 let mut value = HeaderValue::from_bytes(&bytes).unwrap();
                 value.set_sensitive(rng.bool());
                 parts.headers.append(HeaderName::try_from(name).unwrap(), value);
             }
-            let unpacked = Packed::new(&parts).0.unpack();
+            let mut packed = Packed::new();
+            packed.fill((&parts).into(), parts.version);
+            let unpacked = packed.unpack();
             assert!(unpacked.headers.iter().eq(&parts.headers));
             let flags = |parts: &Parts| {
                 parts.headers.values().map(HeaderValue::is_sensitive).collect::<Vec<_>>()

@@ -1,17 +1,18 @@
-//! The first attempt, which is all that most calls need, and so is neither boxed nor judged in full.
+//! The first attempt, which is all that most calls need, and so runs in place and is not judged in full.
 
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use bytes::Bytes;
 use http::{Request, Response};
 use pin_project_lite::pin_project;
 use tower::Service;
 use tower_layer::Layer;
 
 use super::attempts::{Call, Errors, Stage};
-use super::builder::{Plan, Rules};
+use super::builder::Rules;
 use super::client::Client;
 use super::packed::Packed;
 use super::recording::Recording;
@@ -20,6 +21,7 @@ use super::{RetryLayer, RetryPolicy};
 use crate::body::{Body, HttpBody};
 use crate::call::{CallError, Due, Report, Transport};
 use crate::config::{BoxFuture, opaque_debug};
+use crate::head::Head;
 use crate::ready;
 use crate::wire::grpc::Dialect;
 
@@ -96,33 +98,37 @@ where
         request: Request<impl HttpBody>,
         errors: Errors<S::Error, E>,
     ) -> ResponseFuture<S, R, E> {
-        let (parts, body) = request.into_parts();
-        let own = |policy| Arc::new(Plan { policy, shared: self.rules.shared.clone() });
-        let plan = match parts.extensions.get::<RetryPolicy>() {
-            Some(policy) => own(policy.clone()),
-            None => self.rules.plans.find((&parts).into()).cloned().unwrap_or_else(|| {
-                own(RetryPolicy::new()
-                    .max_retries(0)
-                    .max_body(0)
-                    .classify(|_| Some(super::Verdict::Done)))
-            }),
+        let head = Head::from(&request);
+        let own = head.extensions.get::<RetryPolicy>();
+        let plan = match self.rules.plans.find(head) {
+            Some(plan) if own.is_none() => plan.clone(),
+            _ => self.rules.one_off(own),
         };
-        let (head, has_timeout) = Packed::new(&parts);
-        let due = if has_timeout { Due::of((&parts).into(), &plan.shared.time) } else { None };
-        let report = parts.extensions.get::<Report>().cloned().map(Report::begun);
-        let body = Recording::new(body, plan.policy.max_body);
-        let (inner, first) = match ready::now(&mut self.inner) {
-            Poll::Ready(Ok(())) => {
-                let future = self.inner.call(Request::from_parts(parts, body.play()));
-                let call =
-                    Call { inner: self.inner.clone(), plan, head, body, due, report, errors };
-                return ResponseFuture { state: State::First { future, call: Some(call) } };
-            }
-            Poll::Ready(Err(error)) => (self.inner.clone(), Stage::Unready(error)),
-            Poll::Pending => (ready::take(&mut self.inner), Stage::Unsent),
+        let report = head.extensions.get::<Report>().cloned().map(Report::begun);
+        let (inner, stage) = match ready::now(&mut self.inner) {
+            Poll::Ready(Ok(())) => (self.inner.clone(), None),
+            Poll::Ready(Err(error)) => (self.inner.clone(), Some(Stage::Unready(error))),
+            Poll::Pending => (ready::take(&mut self.inner), Some(Stage::Unsent)),
         };
-        let call = Call { inner, plan, head, body, due, report, errors };
-        ResponseFuture { state: State::Later { future: Box::pin(call.run(first)) } }
+        // One allocation costs less than copying all this each time that the future moves.
+        let body = Recording::Whole(Bytes::new());
+        let mut call = Box::write(
+            Box::new_uninit(),
+            Call { inner, plan, head: Packed::new(), body, due: None, report, errors },
+        );
+        if call.head.fill(head, request.version()) {
+            call.due = Due::of(head, &call.plan.shared.time);
+        }
+        let request = request.map(|body| {
+            call.body = Recording::new(body, call.plan.policy.max_body);
+            call.body.play()
+        });
+        ResponseFuture {
+            state: match stage {
+                None => State::First { future: self.inner.call(request), call: Some(call) },
+                Some(stage) => State::Later { future: call.go_on(stage) },
+            },
+        }
     }
 }
 
@@ -133,7 +139,7 @@ pin_project! {
         S: Service<Request<Body>>,
     {
         #[pin]
-        state: State<S::Future, Call<S, S::Error, E>, Result<Response<Body<R>>, E>>,
+        state: State<S::Future, Box<Call<S, S::Error, E>>, Result<Response<Body<R>>, E>>,
     }
 }
 
@@ -180,7 +186,7 @@ where
                 }
                 (result, _) => {
                     let call = slot.take().expect("polled after completion");
-                    state.set(State::Later { future: Box::pin(call.run(Stage::Done(result))) });
+                    state.set(State::Later { future: call.go_on(Stage::Done(result)) });
                 }
             }
         }
