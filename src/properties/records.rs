@@ -27,10 +27,9 @@ fn damage(input: &mut Input<'_>, bytes: &mut Vec<u8>) {
 }
 
 fn a_response_comes_back(input: &mut Input<'_>) {
-    // HTTP/2 makes its names this way, which allows more than `from_bytes` does.
     let fields = |input: &mut Input<'_>| -> HeaderMap {
         let field = |input: &mut Input<'_>| {
-            Some((HeaderName::from_lowercase(&input.text(WORDS)).ok()?, input.value(WORDS)))
+            Some((HeaderName::from_bytes(&input.text(WORDS)).ok()?, input.value(WORDS)))
         };
         input.list(6, field).into_iter().flatten().collect()
     };
