@@ -1,13 +1,13 @@
 use std::time::Duration;
 
-use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
+use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
 use bytes::Buf;
 use http::HeaderMap;
 use percent_encoding::percent_decode;
 
 use super::input::{Input, header};
 use crate::wire::advice::{self, Pushback};
-use crate::wire::grpc::{self, Dialect, Framing};
+use crate::wire::grpc::{self, Dialect, Framing, Stream};
 
 const WORDS: &str =
     "0|1|14|256|99999999|H|M|S|m|u|n|+|-| |%|%41|é|\n|application/grpc|-web|-TEXT|+proto";
@@ -15,9 +15,10 @@ const WORDS: &str =
 /// gRPC's headers and message boundaries are read and written as its specification says.
 pub fn grpc(data: &[u8]) {
     let input = &mut Input(data);
-    match input.below(3) {
+    match input.below(4) {
         0 => any_value_is_read(input),
         1 => a_status_is_read_back(input),
+        2 => a_web_body_ends_with_its_status(input),
         _ => boundaries_are_found_in_any_chunks(input),
     }
 }
@@ -116,4 +117,39 @@ fn boundaries_are_found_in_any_chunks(input: &mut Input<'_>) {
         fed = cut;
         assert_eq!(framing.is_between_messages(), boundaries.contains(&fed));
     }
+}
+
+fn a_web_body_ends_with_its_status(input: &mut Input<'_>) {
+    const PAYLOAD: &str = "grpc-status:|0|\r\n|\0|\0\0\0|AAAA|gAAA|=";
+    let dialect = input.pick(&[Dialect::Web, Dialect::WebText]);
+    let headers = header("content-type", dialect.content_type());
+    grpc::web_status(&headers, &input.text(PAYLOAD));
+
+    // No message passes for a status. In text, each flush may bring its own padding.
+    let mut body = Vec::new();
+    for message in input.list(4, |input| input.text(PAYLOAD)) {
+        let frame =
+            [&[input.byte() & 1][..], &(message.len() as u32).to_be_bytes(), &message].concat();
+        for flush in frame.chunks(1 + input.below(40)) {
+            let is_text = dialect == Dialect::WebText;
+            body.extend(if is_text {
+                BASE64_STANDARD.encode(flush).into()
+            } else {
+                flush.to_vec()
+            });
+        }
+    }
+    assert_eq!(grpc::web_status(&headers, &body), None);
+
+    let (code, mut trailers) = (input.byte(), HeaderMap::new());
+    trailers.insert("x-first", input.value(PAYLOAD));
+    grpc::write_status(&mut trailers, code, &input.string(PAYLOAD), None);
+    let mut stream = Stream::new(dialect);
+    if let Some((last, most)) = body.split_last() {
+        most.chunks(1 + input.below(9)).for_each(|chunk| stream.feed(chunk));
+        assert!(stream.end(trailers.clone()).is_none());
+        stream.feed(&[*last]);
+    }
+    body.extend(stream.end(trailers).unwrap().into_data().unwrap());
+    assert_eq!(grpc::web_status(&headers, &body), Some(code));
 }
