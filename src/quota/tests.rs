@@ -215,3 +215,146 @@ fn four_requests_take_no_memory_and_a_fifth_without_room_is_still_counted() {
     assert!(!take(&mut window, &quota, 1, 65 * SECOND - 1).fits);
     assert_eq!(take(&mut window, &quota, 1, 65 * SECOND).remaining, 4);
 }
+
+fn left(window: &Window, quota: &Quota, now: u64) -> u32 {
+    window.clone().apply(quota, Action::Spend(0), true, now).remaining
+}
+
+#[test]
+fn a_refund_gives_back_its_own_units_and_no_more() {
+    let quota = Quota::per_minute(100);
+    // However many hits a window holds, and whatever their size.
+    for (hits, cost) in [(1, 5), (2, 1), (3, 5), (4, 1), (9, 1), (9, 5)] {
+        for refunded in 0..hits {
+            let mut window = Window::default();
+            let stamps: Vec<_> = (1..=hits)
+                .map(|n| take(&mut window, &quota, cost, u64::from(n) * SECOND).stamp)
+                .collect();
+            let mut refund = |cost, stamp| {
+                window.apply(&quota, Action::Refund { cost, stamp }, true, 10 * SECOND).remaining
+            };
+            let (stamp, before) = (stamps[refunded as usize], 100 - hits * cost);
+            assert_eq!(refund(0, stamp), before);
+            assert_eq!(refund(1, stamp + 1), before);
+            assert_eq!(refund(2, stamp), before + cost.min(2));
+            assert_eq!(refund(1, stamp), before + cost.min(3));
+            assert_eq!(refund(50, stamp), before + cost);
+            assert_eq!(refund(50, stamp), before + cost);
+            let newest = stamps.iter().rfind(|other| **other != stamp);
+            assert_eq!(window.expires(), newest.map_or(0, |leaves| *leaves));
+        }
+    }
+}
+
+#[test]
+fn a_smooth_refund_leaves_out_what_time_gave_back() {
+    let (quota, mut window) = (Quota::per_minute(60).smooth(20), Window::default());
+    take(&mut window, &quota, 10, SECOND);
+    let stamp = take(&mut window, &quota, 5, SECOND).stamp;
+    // A stamp of zero says that nothing was counted.
+    assert_eq!(
+        window.apply(&quota, Action::Refund { cost: 5, stamp: 0 }, true, SECOND).remaining,
+        5
+    );
+    assert_eq!(
+        window.apply(&quota, Action::Refund { cost: 5, stamp }, true, 3 * SECOND).remaining,
+        10
+    );
+}
+
+#[test]
+fn only_an_admitted_request_is_counted_unless_the_action_says_otherwise() {
+    let base = Quota::per_minute(10);
+    for quota in [base, base.fixed(), base.smooth(10)] {
+        for (action, others_admit, fits, remaining, wait) in [
+            (Action::Take(4), false, true, 10, Duration::ZERO),
+            (Action::Take(10), false, true, 10, Duration::ZERO),
+            (Action::Shadow(4), true, true, 6, Duration::ZERO),
+            (Action::Shadow(4), false, true, 10, Duration::ZERO),
+            (Action::Shadow(11), true, false, 10, Duration::MAX),
+            (Action::TakeAlways(4), false, true, 6, Duration::ZERO),
+            (Action::TakeAlways(10), true, true, 0, Duration::ZERO),
+            (Action::Spend(11), false, true, 0, Duration::ZERO),
+            (Action::Take(0), true, true, 10, Duration::ZERO),
+        ] {
+            let standing = Window::default().apply(&quota, action, others_admit, SECOND);
+            assert_eq!((standing.fits, standing.remaining, standing.wait), (fits, remaining, wait));
+            assert_eq!(standing.stamp == 0, remaining == 10, "{action:?}");
+        }
+    }
+}
+
+#[test]
+fn a_log_is_exact_for_1024_hits_and_then_late_by_at_most_a_1024th() {
+    let (quota, mut window) = (Quota::new(9_999, Duration::from_secs(1024)), Window::default());
+    for now in 1..=1024 {
+        assert_eq!(take(&mut window, &quota, 1, now).stamp, now + 1024 * SECOND);
+    }
+    assert!(window.heap_size() >= 1024 * 16);
+    for now in [2_000, 2_001, 2_000 + SECOND] {
+        assert_eq!(take(&mut window, &quota, 1, now).stamp, 2_000 + 1025 * SECOND);
+    }
+    assert_eq!(take(&mut window, &quota, 1, 2_001 + SECOND).stamp, 2_001 + 1026 * SECOND);
+}
+
+#[test]
+fn a_log_without_room_stays_its_size_and_lets_nothing_leave_early() {
+    for (hits, cost) in [(2, 1), (4, 1), (2, 2), (5, 1), (9, 2)] {
+        let (quota, mut window) = (Quota::per_minute(100), Window::default());
+        (1..=hits).for_each(|second| _ = take(&mut window, &quota, cost, second * SECOND));
+        let size = window.heap_size();
+        for now in (10..40).map(|second| second * SECOND) {
+            let standing = window.apply_within(&quota, Action::Take(cost), true, now, false);
+            assert_eq!((standing.stamp, window.heap_size()), (now + 60 * SECOND, size));
+        }
+        assert_eq!(left(&window, &quota, 40 * SECOND), 100 - (hits as u32 + 30) * cost);
+    }
+}
+
+#[test]
+fn a_shortened_window_holds_nothing_much_longer_than_itself() {
+    let short = Quota::new(100, Duration::from_micros(1_024_000));
+    for (hits, cost) in [(1, 1), (3, 1), (3, 2), (9, 1)] {
+        let mut window = Window::default();
+        (1..=hits).for_each(|now| _ = take(&mut window, &Quota::per_hour(100), cost, now));
+        let standing = window.apply(&short, Action::Spend(0), true, SECOND);
+        assert_eq!(standing.remaining, 100 - hits as u32 * cost);
+        assert!((short.window..=short.window + 1_000).contains(&(window.expires() - SECOND)));
+        assert_eq!(left(&window, &short, window.expires()), 100);
+    }
+}
+
+#[test]
+fn a_quota_is_checked_at_its_bounds() {
+    let decade = Duration::from_hours(24 * 3660);
+    for (quota, is_valid) in [
+        (Quota::new(1, Duration::from_micros(999)), false),
+        (Quota::new(0, Duration::from_millis(1)), true),
+        (Quota::new(1, decade), true),
+        (Quota::new(1, decade + Duration::from_micros(1)), false),
+        (Quota::new(1, Duration::MAX), false),
+        (Quota::per_second(1).smooth(0), false),
+        (Quota::new(1, decade).smooth(2), true),
+        (Quota::new(1, decade).smooth(3), false),
+    ] {
+        assert_eq!(quota.check().is_ok(), is_valid, "{quota:?}");
+    }
+    let closed = Quota::per_second(0).smooth(5);
+    assert_eq!((closed.units(), closed.capacity()), (0, 0));
+    assert!(!take(&mut Window::default(), &closed, 1, SECOND).fits);
+    assert_eq!(Quota::per_second(7).units(), 7);
+}
+
+#[test]
+fn a_damaged_window_is_refused() {
+    let stored = |kind: u8, numbers: &[u64]| {
+        let numbers = numbers.iter().flat_map(|number| number.to_be_bytes());
+        Window::from_bytes(&[1, kind].into_iter().chain(numbers).collect::<Vec<_>>())
+    };
+    assert!(stored(0, &[5, 1, 6, 1]).is_some() && stored(1, &[5, 999, 1]).is_some());
+    let damaged: [(u8, &[u64]); 5] =
+        [(0, &[6, 1, 5, 1]), (0, &[5, 1, 6]), (1, &[5, 1000, 1]), (1, &[5, 0, 0]), (2, &[])];
+    for (kind, numbers) in damaged {
+        assert_eq!(stored(kind, numbers), None, "{numbers:?}");
+    }
+}

@@ -89,3 +89,10 @@ fn a_wrong_or_hidden_pattern_is_named() {
         table(&["/u/7", "/u/{id}", "GET /v", "/v", "/w", "/w/{*rest}", "/x?a", "/x"], &[]).is_ok()
     );
 }
+
+#[test]
+fn the_patterns_of_one_route_may_overlap() {
+    let mut routes = Routes::default();
+    routes.add(["/users/{id}", "/users/me"], "users");
+    assert_eq!(find(&routes.build(None, Ok).unwrap(), "GET /users/me"), "users");
+}

@@ -2,6 +2,7 @@
 
 mod callers;
 mod commit_point;
+mod edges;
 mod getqr;
 mod handelsregister;
 mod keys;

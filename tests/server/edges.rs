@@ -1,0 +1,164 @@
+//! The exact bounds of decisions that the other tests pass through only in the middle.
+
+use axum::Router;
+use tower_steady::store::*;
+use tower_steady::*;
+
+use crate::support::*;
+
+/// What the memory store charges for a record, besides its response.
+const RECORD: usize = 256;
+
+fn claim(caller: u8, key: u8) -> Claim {
+    // These ids all meet in one table, under one hash.
+    let id = |first| Id(std::array::from_fn(|place| if place == 15 { first } else { 0 }));
+    Claim {
+        key: Key { caller: id(caller), id: id(key) },
+        fingerprint: Id([0; 16]),
+        token: 1,
+        committed: false,
+        lease: secs(30),
+        ttl: secs(100),
+    }
+}
+
+fn finish(size: usize) -> Change {
+    Change::Finish(Some(Saved { head: "h".into(), body: vec![0; size - 1].into() }))
+}
+
+async fn progress(store: &MemoryStore, claim: &Claim) -> Option<Progress> {
+    store.inspect(&claim.key).await.unwrap().map(|record| record.progress)
+}
+
+#[tokio::test]
+async fn a_callers_share_is_exact_and_comes_back_with_each_record() {
+    let rig = Rig::default();
+    let store = rig.memory().max_caller_bytes(5 * RECORD).build().unwrap();
+    let fits = async |caller, key| store.claim(&claim(caller, key)).await.is_ok();
+    for _ in 0..2 {
+        assert!(fits(1, 1).await && fits(1, 2).await);
+        assert!(store.update(&claim(1, 1), finish(2 * RECORD)).await.unwrap());
+        assert!(fits(1, 3).await && !fits(1, 4).await && fits(2, 5).await);
+        // A request that is already running may take its caller past the share.
+        assert!(store.update(&claim(1, 2), finish(7)).await.unwrap());
+        assert_eq!(store.used_bytes(), 6 * RECORD + 7);
+
+        assert!(store.update(&claim(1, 3), Change::Release).await.unwrap());
+        assert_eq!(store.used_bytes(), 5 * RECORD + 7);
+        assert!(!fits(1, 4).await);
+        assert!(store.forget(&claim(1, 2).key).await.unwrap());
+        assert!(!store.forget(&claim(1, 2).key).await.unwrap());
+        assert!(fits(1, 4).await && fits(1, 6).await && !fits(1, 7).await);
+
+        // Any later request sweeps what has expired.
+        rig.clock.advance(secs(100));
+        assert_eq!(progress(&store, &claim(9, 9)).await, None);
+        assert_eq!(store.used_bytes(), 0);
+    }
+}
+
+#[tokio::test]
+async fn the_last_eighth_of_the_store_is_kept_for_responses() {
+    let rig = Rig::default();
+    let store = rig.memory().max_record_bytes(16 * RECORD).build().unwrap();
+    for n in 0..15 {
+        assert_eq!(store.claim(&claim(n, n)).await.is_ok(), n < 14);
+    }
+    for (n, size, is_kept) in [(0, 2 * RECORD + 1, false), (1, 2 * RECORD, true), (2, 1, false)] {
+        assert!(store.update(&claim(n, n), finish(size)).await.unwrap());
+        let Some(Progress::Done(saved)) = progress(&store, &claim(n, n)).await else { panic!() };
+        assert_eq!(saved.is_some(), is_kept);
+    }
+}
+
+#[tokio::test]
+async fn a_lease_and_a_record_end_on_the_microsecond() {
+    let (rig, tick) = (Rig::default(), std::time::Duration::from_micros(1));
+    let store = rig.memory().build().unwrap();
+    let (open, committed) = (claim(1, 1), Claim { committed: true, ..claim(1, 2) });
+    for claim in [&open, &committed] {
+        assert_eq!(store.claim(claim).await.unwrap(), None);
+        // A claim whose answer was lost may be sent again.
+        assert_eq!(store.claim(claim).await.unwrap(), None);
+    }
+    for (passed, expected) in [
+        (secs(30) - tick, [Some(Progress::Running), Some(Progress::Running)]),
+        (tick, [None, Some(Progress::Unknown)]),
+        (secs(100) - tick, [None, Some(Progress::Unknown)]),
+        (tick, [None, None]),
+    ] {
+        rig.clock.advance(passed);
+        assert_eq!([progress(&store, &open).await, progress(&store, &committed).await], expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_keyed_call_inside_a_keyed_handler_settles_only_its_own_key() {
+    let rig = Rig::default();
+    let inner = rig.app(rig.stack());
+    let handler = Router::new().fallback(async move || {
+        let response = tower::ServiceExt::oneshot(inner, keyed("effect nothing").0).await;
+        Reply::read(response.unwrap()).await.body
+    });
+    let app = handler.layer(rig.stack().build().unwrap());
+    assert_eq!(keyed("").to(&app).await.gist(), "200 1 created");
+    assert_eq!(keyed("").to(&app).await.gist(), "200 1 replayed");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_timeout_that_frees_a_key_waits_for_the_store_but_not_for_ever() {
+    let rig = Rig::default();
+    let store = Remote::new(&rig);
+    let stack = rig.stack().store(store.clone()).timeout(|timeout| timeout.policy(secs(5)));
+    let reply = keyed("100s commit effect").start(&rig.app(stack.handler_commits("/")));
+    rig.pass(secs(4)).await;
+    store.set(Fault::Hangs);
+    rig.pass(millis(1_500)).await;
+    assert!(!reply.is_finished());
+    rig.pass(secs(5)).await;
+    assert!(reply.is_finished());
+    assert_eq!(reply.await.unwrap().status, 408);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_second_commit_needs_no_store_and_cannot_fail() {
+    let rig = Rig::default();
+    let store = Remote::new(&rig);
+    let app = rig.app(rig.stack().store(store.clone()).handler_commits("/"));
+    let reply = keyed("commit 1s commit effect 1s").start(&app);
+    idle().await;
+    store.set(Fault::Refuses);
+    rig.pass(secs(1)).await;
+    store.set(Fault::None);
+    rig.pass(secs(1)).await;
+    assert_eq!(reply.await.unwrap().gist(), "200 1 created");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiting_duplicate_whose_caller_left_never_takes_the_key_over() {
+    let rig = Rig::default();
+    let policy = KeyPolicy::optional().wait_for_first();
+    let app = rig.app(rig.stack().idempotency(|keys| keys.policy(policy)));
+    let first = keyed("10s nothing 503").start(&app);
+    idle().await;
+    let duplicate = keyed("effect").start(&app);
+    rig.pass(secs(1)).await;
+    duplicate.abort();
+    rig.pass(secs(20)).await;
+    assert_eq!((first.await.unwrap().status, rig.effects()), (503, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handler_that_runs_on_without_its_caller_has_no_deadline() {
+    let rig = Rig::default();
+    let (sleeper, (report, mut reports)) = (rig.clone(), tokio::sync::mpsc::unbounded_channel());
+    let handler = Router::new().fallback(async move || {
+        sleeper.sleep(secs(2)).await;
+        report.send(Work::current().time_left()).unwrap();
+    });
+    let reply = keyed("").start(&handler.layer(rig.stack().build().unwrap()));
+    idle().await;
+    reply.abort();
+    rig.pass(secs(2)).await;
+    assert_eq!(reports.try_recv(), Ok(None));
+}
