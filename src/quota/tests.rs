@@ -314,9 +314,11 @@ fn a_log_without_room_stays_its_size_and_lets_nothing_leave_early() {
 #[test]
 fn a_shortened_window_holds_nothing_much_longer_than_itself() {
     let short = Quota::new(100, Duration::from_micros(1_024_000));
-    for (hits, cost) in [(1, 1), (3, 1), (3, 2), (9, 1)] {
+    for (hits, cost) in [(2, 1), (3, 1), (3, 2), (9, 1)] {
         let mut window = Window::default();
-        (1..=hits).for_each(|now| _ = take(&mut window, &Quota::per_hour(100), cost, now));
+        // All but the first were counted for an hour.
+        take(&mut window, &short, cost, 1);
+        (2..=hits).for_each(|now| _ = take(&mut window, &Quota::per_hour(100), cost, now));
         let standing = window.apply(&short, Action::Spend(0), true, SECOND);
         assert_eq!(standing.remaining, 100 - hits as u32 * cost);
         assert!((short.window..=short.window + 1_000).contains(&(window.expires() - SECOND)));
@@ -342,7 +344,10 @@ fn a_quota_is_checked_at_its_bounds() {
     let closed = Quota::per_second(0).smooth(5);
     assert_eq!((closed.units(), closed.capacity()), (0, 0));
     assert!(!take(&mut Window::default(), &closed, 1, SECOND).fits);
-    assert_eq!(Quota::per_second(7).units(), 7);
+    // A store can be handed a quota that no layer has checked.
+    assert!(!take(&mut Window::default(), &Quota::new(1, decade).smooth(10), 1, SECOND).fits);
+    let fixed = Quota::per_second(7).fixed();
+    assert_eq!((fixed.units(), fixed.algorithm()), (7, Algorithm::Fixed));
 }
 
 #[test]

@@ -6,6 +6,8 @@ mod learned;
 mod line;
 mod pool;
 mod service;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::hash::RandomState;
