@@ -98,6 +98,7 @@ impl Work {
 
     /// Passes the commit point in this process only, for a store that commits the record in the
     /// handler's own transaction. Returns the claim of a keyed request.
+    #[cfg(feature = "postgres")]
     pub(crate) fn commit_locally(&self) -> Result<Option<Claim>, CommitError> {
         Ok(self.stage()?.commit()?.map(|(_, claim)| claim))
     }
