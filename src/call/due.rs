@@ -24,7 +24,7 @@ impl Due {
     /// the handler that is making the call.
     pub(crate) fn of(request: Head<'_>, time: &Time) -> Option<Self> {
         let outer = request.extensions.get::<Self>().map(Self::left);
-        let limits = [outer, grpc::timeout(request.headers), Work::current().time_left()];
+        let limits = [outer, grpc::timeout(request.headers), Work::current().time_to_live()];
         limits.into_iter().flatten().min().map(|limit| Self::after(time, limit))
     }
 

@@ -14,7 +14,7 @@ pub(crate) use self::scope::{Deadline, Scope};
 pub(crate) use self::stage::{Expiry, Keep, Stage};
 use crate::clock::Time;
 use crate::config::opaque_debug;
-use crate::store::{Change, Claim, StoreError};
+use crate::store::{Change, StoreError};
 
 /// A handler's view of the request that it is serving. The same in axum, tonic and bare hyper.
 ///
@@ -62,6 +62,12 @@ impl Work {
         (!is_lifted).then(|| due.saturating_duration_since(time.now()))
     }
 
+    /// The time until the timeout cancels the handler. One that will run on for its key has no such
+    /// time, and cutting its calls short would store a failure in place of their result.
+    pub(crate) fn time_to_live(&self) -> Option<Duration> {
+        self.time_left().filter(|_| !self.stage.as_ref().is_some_and(Stage::runs_on))
+    }
+
     /// Marks the commit point. Call it just before the first effect, such as a charge, on a route
     /// named in `handler_commits`.
     ///
@@ -99,7 +105,7 @@ impl Work {
     /// Passes the commit point in this process only, for a store that commits the record in the
     /// handler's own transaction. Returns the claim of a keyed request.
     #[cfg(feature = "postgres")]
-    pub(crate) fn commit_locally(&self) -> Result<Option<Claim>, CommitError> {
+    pub(crate) fn commit_locally(&self) -> Result<Option<crate::store::Claim>, CommitError> {
         Ok(self.stage()?.commit()?.map(|(_, claim)| claim))
     }
 

@@ -192,6 +192,12 @@ impl Stage {
         state.phase == Phase::Committed || (state.is_detached && !state.is_marked)
     }
 
+    /// Whether a timeout would answer and leave the handler running.
+    pub(super) fn runs_on(&self) -> bool {
+        let state = self.0.lock();
+        state.phase == Phase::Started && !state.is_marked
+    }
+
     pub(super) fn void(&self) {
         self.0.lock().is_void = true;
     }

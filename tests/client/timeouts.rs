@@ -110,6 +110,28 @@ async fn a_handlers_deadline_carries_over_to_its_calls() {
     assert_eq!(rig.now(), secs(3), "a wait of 4 s would have outlasted the handler");
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_handler_that_runs_on_for_its_key_is_not_hurried() {
+    for (marked, attempts) in
+        [("/other", vec![0, 1_000, 3_000, 7_000]), ("/", vec![0, 1_000, 3_000])]
+    {
+        let rig = Rig::new();
+        let upstream = rig.mock(|_, _| reply(503, ""));
+        let client = upstream.behind(rig.stack());
+        let handler = service_fn(move |_| client.send(ask("GET /")));
+        let server = tower_steady::ServerStack::builder(tower_steady::Caller::everyone())
+            .timeout(|timeouts| timeouts.policy(secs(5)))
+            .handler_commits(marked)
+            .clock(rig.clock.clone())
+            .build()
+            .unwrap();
+        let request = server.layer(handler).oneshot(ask("POST /\nidempotency-key: k"));
+        rig.run(request).await.unwrap();
+        rig.run(server.drain()).await;
+        assert_eq!(upstream.times(), attempts);
+    }
+}
+
 #[derive(Clone)]
 struct Unready(fn() -> Poll<Result<(), BoxError>>);
 
