@@ -1,3 +1,4 @@
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,6 +10,7 @@ use crate::caller::Caller;
 use crate::config::{BoxFuture, ConfigError};
 use crate::head::Head;
 use crate::quota::{Action, Quota};
+use crate::route::{Routes, Table};
 use crate::store::{Charge, Id};
 
 /// A named quota that each caller has to itself.
@@ -190,6 +192,25 @@ impl Limit {
         self.caller.as_ref().map_or(Ok(()), Caller::check)
     }
 
+    /// Compiles `routes`, each with its own limits and then those that apply `everywhere`.
+    pub(super) fn table<T>(
+        routes: Routes<Vec<Self>>,
+        everywhere: &[Self],
+        rule: impl Fn(Vec<Self>) -> T,
+    ) -> Result<Table<T>, ConfigError> {
+        let mut quotas = HashMap::new();
+        routes.build(Some(Vec::new()), |mut limits| {
+            limits.extend_from_slice(everywhere);
+            Self::check_together(&limits)?;
+            for limit in &limits {
+                if *quotas.entry(limit.name.clone()).or_insert(limit.quota) != limit.quota {
+                    return Err(limit.error("has two different quotas; give each its own name"));
+                }
+            }
+            Ok(rule(limits))
+        })
+    }
+
     /// Checks the limits of one request.
     pub(super) fn check_together(limits: &[Self]) -> Result<(), ConfigError> {
         for (place, limit) in limits.iter().enumerate() {
@@ -206,7 +227,7 @@ impl Limit {
         Ok(())
     }
 
-    pub(super) fn error(&self, problem: impl fmt::Display) -> ConfigError {
+    fn error(&self, problem: impl fmt::Display) -> ConfigError {
         ConfigError::new(format_args!("limit {:?}", self.name), problem)
     }
 }

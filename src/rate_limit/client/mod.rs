@@ -9,7 +9,6 @@ mod service;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
 use std::hash::RandomState;
 use std::sync::Arc;
 use std::time::Duration;
@@ -173,18 +172,7 @@ impl Builder {
     pub fn build(self) -> Result<RateLimitLayer<Client>, ConfigError> {
         self.caller.iter().try_for_each(Caller::check)?;
         ConfigError::unless_positive("max_wait", self.max_wait)?;
-        let mut quotas = HashMap::new();
-        let rules = self.routes.build(Some(Vec::new()), |mut limits| {
-            limits.extend(self.limits.iter().cloned());
-            Limit::check_together(&limits)?;
-            let differs = |limit: &&Limit| {
-                *quotas.entry(limit.name.clone()).or_insert(limit.quota) != limit.quota
-            };
-            match limits.iter().find(differs) {
-                Some(limit) => Err(limit.error("has two different quotas; give each its own name")),
-                None => Ok(limits),
-            }
-        })?;
+        let rules = Limit::table(self.routes, &self.limits, |limits| limits)?;
         let counter =
             Counter::new(Bounded::new(self.store, self.time, self.store_timeout)?, self.outage);
         let side = Client {

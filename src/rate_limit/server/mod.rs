@@ -6,7 +6,6 @@ mod service;
 mod settle;
 mod verdict;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use tower_layer::Layer;
@@ -136,19 +135,11 @@ impl Builder {
     /// If a setting is wrong. The message names it.
     pub fn build(self) -> Result<RateLimitLayer<Server>, ConfigError> {
         self.caller.check()?;
-        let mut quotas = HashMap::new();
-        let rules = self.routes.build(Some(Vec::new()), |mut limits| {
-            limits.extend(self.limits.iter().cloned());
-            Limit::check_together(&limits)?;
-            for limit in &limits {
-                if *quotas.entry(limit.name.clone()).or_insert(limit.quota) != limit.quota {
-                    return Err(limit.error("has two different quotas; give each its own name"));
-                }
-            }
+        let rules = Limit::table(self.routes, &self.limits, |limits| {
             let is_involved = limits
                 .iter()
                 .any(|limit| limit.after.is_some() || matches!(limit.plan, Some(Plan::Later(_))));
-            Ok(Arc::new(Rule { limits, is_involved }))
+            Arc::new(Rule { limits, is_involved })
         })?;
         let server = Server {
             caller: self.caller,
