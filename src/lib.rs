@@ -1,4 +1,70 @@
 //! Rate limits, idempotency keys, timeouts and retries for tower servers and clients.
+//!
+//! | | On a server | On a client |
+//! |---|---|---|
+//! | [`RateLimitLayer`] | refuses with 429, and reports the quota | waits for quota |
+//! | [`IdempotencyLayer`] | runs a keyed request once, and replays it | puts one key on all attempts |
+//! | [`TimeoutLayer`] | answers 408 or 504 | ends an attempt or the whole call |
+//! | [`RetryLayer`] | retries a gateway's inner service | retries the call |
+//!
+//! Each works alone, and two stacks put them in order.
+//!
+//! # A server
+//!
+//! Your authentication → rate limit → timeout → idempotency → the handler. See [`ServerStack`].
+//!
+//! ```
+//! use axum::{Router, routing::post};
+//! use tower_steady::{Caller, Limit, Quota, ServerStack};
+//!
+//! let limit = Limit::new("api", Quota::per_minute(600));
+//! let steady = ServerStack::builder(Caller::header("x-api-key")).limit(limit).build()?;
+//! let app: Router = Router::new().route("/charges", post(async || "charged")).layer(steady);
+//! # Ok::<(), tower_steady::ConfigError>(())
+//! ```
+//!
+//! # A client
+//!
+//! Deadline → key → retry → pacing → attempt timeout → the transport. See [`ClientStack`].
+//!
+//! ```no_run
+//! use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+//! use tower_steady::{Body, ClientStack};
+//!
+//! # async fn run() -> Result<(), Box<dyn std::error::Error>> {
+//! let steady = ClientStack::builder().keys("POST /charges").build()?;
+//! let client = steady.wrap(Client::builder(TokioExecutor::new()).build_http());
+//! let charge = http::Request::post("http://127.0.0.1:3000/charges").header("x-api-key", "demo");
+//! let response = client.send(charge.body(Body::from("5 credits"))?).await?;
+//! # Ok(()) }
+//! ```
+//!
+//! # Features
+//!
+//! The default build has all four layers and the memory store, and no framework or driver.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `axum` | the peer address from `ConnectInfo`, and the full path inside a nested router |
+//! | `hyper` | knowing which of hyper's errors prove that a request was never sent |
+//! | `reqwest` | `ClientStack::reqwest`, and the stack as reqwest-middleware |
+//! | `tonic` | `ClientStack::grpc`, and the peer address on a tonic server |
+//! | `redis` | `store::RedisStore` |
+//! | `postgres` | `store::PostgresStore` |
+//! | `metrics` | counters and histograms through the `metrics` crate |
+//! | `conformance` | `store::conformance`, to test a store of your own |
+//!
+#![cfg_attr(
+    all(
+        doc,
+        feature = "conformance",
+        feature = "postgres",
+        feature = "redis",
+        feature = "reqwest",
+        feature = "tonic"
+    ),
+    doc = "The [`guide`] has a page for each topic."
+)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 // The ground floor: what the layers share.
@@ -26,6 +92,18 @@ pub mod retry;
 pub mod timeout;
 
 pub mod stack;
+
+// Its examples use these features.
+#[cfg(all(
+    any(doc, doctest),
+    feature = "conformance",
+    feature = "postgres",
+    feature = "redis",
+    feature = "reqwest",
+    feature = "tonic"
+))]
+#[cfg_attr(docsrs, doc(auto_cfg = false))]
+pub mod guide;
 
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]

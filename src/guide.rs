@@ -1,0 +1,30 @@
+//! The manual: one page for each topic.
+
+// The first definition of a link wins, so these replace the pages' own, which lead to files.
+macro_rules! pages {
+    ($($name:ident = $file:literal,)+) => {$(
+        #[doc = include_str!("guide_links.md")]
+        #[doc = include_str!(concat!("../docs/", $file))]
+        pub mod $name {}
+    )+};
+}
+
+pages! {
+    rate_limiting = "rate-limiting.md",
+    idempotency = "idempotency.md",
+    timeouts = "timeouts.md",
+    clients = "clients.md",
+    grpc = "grpc.md",
+    stores = "stores.md",
+    layer_order = "layer-order.md",
+    defaults = "defaults.md",
+    errors = "errors.md",
+    observability = "observability.md",
+    testing = "testing.md",
+    migrating = "migrating.md",
+    guarantees = "guarantees.md",
+}
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
