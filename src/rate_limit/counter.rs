@@ -1,5 +1,6 @@
 //! Charges a store, and gets by while it is down.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -31,7 +32,13 @@ pub(super) struct Counter {
     pub(super) outage: Outage,
     local: OnceLock<MemoryStore>,
     is_down: AtomicBool,
-    next_probe: Mutex<Instant>,
+    probe: Mutex<Probe>,
+}
+
+struct Probe {
+    next: Instant,
+    /// Those whose request failed. Part of a cluster may be down, and another part would answer.
+    callers: BTreeSet<Id>,
 }
 
 /// Who counted a charge, and so must get its refund.
@@ -43,13 +50,13 @@ pub(super) enum Book {
 
 impl Counter {
     pub(super) fn new(shared: Bounded, outage: Outage) -> Arc<Self> {
-        let next_probe = Mutex::new(shared.time.now());
+        let probe = Mutex::new(Probe { next: shared.time.now(), callers: BTreeSet::new() });
         Arc::new(Self {
             shared,
             outage,
             local: OnceLock::new(),
             is_down: AtomicBool::new(false),
-            next_probe,
+            probe,
         })
     }
 
@@ -76,6 +83,9 @@ impl Counter {
             Ok(_) => StoreError::new("it answered for the wrong number of limits"),
             Err(error) => error,
         };
+        if !self.is_down.load(Relaxed) {
+            self.probe.lock().callers = charges.iter().map(|charge| charge.caller).collect();
+        }
         if !self.is_down.swap(true, Relaxed) {
             tracing::info!(target: "tower_steady", outage = ?self.outage, "rate limits have left their store");
         }
@@ -112,24 +122,24 @@ impl Counter {
     /// turned read-only or run out of memory still answers reads.
     #[cold]
     fn probe(self: &Arc<Self>) {
-        let (Some(mut next), Ok(runtime)) =
-            (self.next_probe.try_lock(), tokio::runtime::Handle::try_current())
+        let (Some(mut probe), Ok(runtime)) =
+            (self.probe.try_lock(), tokio::runtime::Handle::try_current())
         else {
             return;
         };
-        if self.shared.time.now() < *next {
+        if self.shared.time.now() < probe.next {
             return;
         }
-        *next = self.shared.time.after(PROBE_EVERY);
+        probe.next = self.shared.time.after(PROBE_EVERY);
+        let (quota, action) = (Quota::per_second(1).fixed(), Action::Spend(1));
+        let charges: Vec<_> = probe
+            .callers
+            .iter()
+            .map(|&caller| Charge { caller, limit: 0, quota, action })
+            .collect();
         let counter = self.clone();
         runtime.spawn(async move {
-            let probe = Charge {
-                caller: Id([0; 16]),
-                limit: 0,
-                quota: Quota::per_second(1).fixed(),
-                action: Action::Spend(1),
-            };
-            let answer = counter.shared.run("charge", counter.shared.store.charge(&[probe])).await;
+            let answer = counter.shared.run("charge", counter.shared.store.charge(&charges)).await;
             if answer.is_ok() && counter.is_down.swap(false, Relaxed) {
                 tracing::info!(target: "tower_steady", "rate limits are back on their store");
             }

@@ -39,7 +39,7 @@ const SMALL: usize = 10_000;
 
 /// `0000` to `9999`, end to end.
 static DIGITS: &str = {
-    const BYTES: [u8; SMALL * 4] = {
+    static BYTES: [u8; SMALL * 4] = {
         let (mut bytes, mut at) = ([0; SMALL * 4], 0);
         while at < bytes.len() {
             bytes[at] = b'0' + (at / 4 / [1000, 100, 10, 1][at % 4] % 10) as u8;

@@ -284,12 +284,19 @@ pub enum Fault {
 pub struct Remote {
     store: MemoryStore,
     fault: Arc<Mutex<Fault>>,
+    /// A caller whose charges fail, as if its part of a cluster were down.
+    pub lost: Arc<Mutex<Option<Id>>>,
     pub log: Arc<Mutex<Vec<String>>>,
 }
 
 impl Remote {
     pub fn new(rig: &Rig) -> Self {
-        Self { store: rig.memory().build().unwrap(), fault: Arc::default(), log: Arc::default() }
+        Self {
+            store: rig.memory().build().unwrap(),
+            fault: Arc::default(),
+            lost: Arc::default(),
+            log: Arc::default(),
+        }
     }
 
     pub fn set(&self, fault: Fault) {
@@ -324,6 +331,9 @@ impl Remote {
 
 impl Store for Remote {
     fn charge(&self, charges: &[Charge]) -> StoreFuture<Standings> {
+        if charges.iter().any(|charge| Some(charge.caller) == *self.lost.lock()) {
+            return StoreFuture::ready(Err(StoreError::new("the shard is down")));
+        }
         let charges = charges.to_vec();
         self.send(charges.clone(), move |store| store.charge(&charges))
     }
