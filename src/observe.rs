@@ -27,11 +27,16 @@ macro_rules! time {
 }
 pub(crate) use time;
 
-/// Reports which fraction of the memory store's cap on `part` is in use.
+/// Reports which fractions of the memory store's two caps are in use. Literal labels need no allocation.
 #[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
-pub(crate) fn fullness(part: &'static str, ratio: f64) {
+pub(crate) fn fullness(limits: f64, records: f64) {
     #[cfg(feature = "metrics")]
-    metrics::gauge!("tower_steady_store_fullness_ratio", "part" => part).set(ratio);
+    {
+        metrics::gauge!("tower_steady_store_fullness_ratio", "part" => "max_limit_bytes")
+            .set(limits);
+        metrics::gauge!("tower_steady_store_fullness_ratio", "part" => "max_record_bytes")
+            .set(records);
+    }
 }
 
 /// A warning that requests can provoke, and that is therefore logged at most once a minute.

@@ -168,8 +168,8 @@ impl Inner {
             due += SWEEP_STEP;
         }
         self.next_sweep.store(due, Relaxed);
-        self.windows.budget.report(&self.time);
-        self.records.budget.report(&self.time);
+        let fullness = |budget: &Budget| budget.fullness(&self.time);
+        observe::fullness(fullness(&self.windows.budget), fullness(&self.records.budget));
     }
 }
 
@@ -243,9 +243,9 @@ impl Budget {
         }
     }
 
-    fn report(&self, time: &Time) {
+    /// The fraction in use. Warns if that is getting large.
+    fn fullness(&self, time: &Time) -> f64 {
         let ratio = self.used() as f64 / self.max as f64;
-        observe::fullness(self.setting, ratio);
         if ratio >= 0.6 {
             let message = format_args!(
                 "the memory store holds {:.0}% of its `{}`",
@@ -254,5 +254,6 @@ impl Budget {
             );
             self.filling.raise(time, message);
         }
+        ratio
     }
 }
