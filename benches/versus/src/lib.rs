@@ -3,6 +3,7 @@
 pub mod keys;
 pub mod limits;
 pub mod loopback;
+pub mod redis;
 pub mod retries;
 pub mod stacks;
 pub mod stalls;
@@ -38,7 +39,14 @@ impl Workload {
 }
 
 pub fn workloads() -> impl Iterator<Item = &'static Workload> {
-    [limits::WORKLOADS, timeouts::WORKLOADS, retries::WORKLOADS, keys::WORKLOADS, stacks::WORKLOADS]
-        .into_iter()
-        .flatten()
+    [
+        limits::WORKLOADS,
+        timeouts::WORKLOADS,
+        retries::WORKLOADS,
+        keys::WORKLOADS,
+        stacks::WORKLOADS,
+        redis::WORKLOADS,
+    ]
+    .into_iter()
+    .flatten()
 }

@@ -1,0 +1,176 @@
+//! What the hot paths allocate, and what the memory store really holds.
+
+#[path = "../benches/common/timing.rs"]
+#[expect(dead_code)]
+mod timing;
+#[path = "../benches/common/traffic.rs"]
+#[expect(dead_code)]
+mod traffic;
+
+use std::time::Duration;
+
+use allocation_counter::{AllocationInfo, measure};
+use bytes::Bytes;
+use http::Request;
+use http_body_util::Full;
+use tower::{Layer, service_fn};
+use tower_steady::rate_limit::server::{self, LimitHeaders, When};
+use tower_steady::store::MemoryStore;
+use tower_steady::{
+    Caller, IdempotencyLayer, Limit, ManualClock, Quota, RateLimitLayer, RetryLayer, ServerStack,
+    TimeoutLayer,
+};
+
+use self::timing::{Target, send};
+use self::traffic::{Prompt, create, get, hesitant, outgoing, payload, post};
+
+const REQUESTS: u64 = 3_000;
+
+/// Sends the requests with these `numbers`, each of which must be answered with `status`.
+fn cost<B>(
+    service: &mut impl Target<B>,
+    numbers: std::ops::Range<u64>,
+    request: impl Fn(u64) -> Request<B>,
+    status: u16,
+) -> AllocationInfo {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let mut all = std::pin::pin!(async {
+        for number in numbers {
+            assert_eq!(send(service, request(number)).await, status);
+        }
+    });
+    // The runtime makes its own waker on first use.
+    runtime.block_on(tokio::task::yield_now());
+    measure(|| runtime.block_on(all.as_mut()))
+}
+
+/// The allocations of [`REQUESTS`] requests, once as many have warmed the service up.
+fn count<B>(mut service: impl Target<B>, request: impl Fn(u64) -> Request<B>, status: u16) -> u64 {
+    cost(&mut service, 0..REQUESTS, &request, status);
+    cost(&mut service, REQUESTS..2 * REQUESTS, &request, status).count_total
+}
+
+fn caller() -> Caller {
+    Caller::header("x-api-key")
+}
+
+fn limits(quota: Quota, clock: &ManualClock) -> server::Builder {
+    RateLimitLayer::server(caller()).limit(Limit::new("api", quota)).clock(clock.clone())
+}
+
+/// One caller's requests, `pause` apart.
+fn every(pause: Duration, clock: &ManualClock) -> impl Fn(u64) -> Request<axum::body::Body> {
+    move |_| {
+        clock.advance(pause);
+        get(0)
+    }
+}
+
+#[test]
+fn an_allowed_request_allocates_nothing_in_the_rate_limit() {
+    let (clock, usual) = (ManualClock::new(), Quota::per_minute(600));
+    let request = every(Duration::from_millis(200), &clock);
+    let bare = count(Prompt, &request, 200);
+    let ietf = LimitHeaders::default().ietf(When::Always);
+    for builder in [
+        limits(usual, &clock),
+        limits(usual.fixed(), &clock),
+        limits(usual.smooth(50), &clock),
+        limits(Quota::per_minute(1_000_000), &clock),
+        limits(usual, &clock).headers(ietf),
+        limits(usual, &clock)
+            .limit(Limit::new("total", usual).per(Caller::everyone()))
+            .route("GET /orders", [Limit::new("orders", usual)]),
+    ] {
+        assert_eq!(count(builder.build().unwrap().layer(Prompt), &request, 200), bare);
+    }
+}
+
+#[test]
+fn a_timeout_allocates_nothing_even_when_it_arms_its_timer() {
+    let layer = TimeoutLayer::server().build().unwrap();
+    assert_eq!(count(layer.layer(Prompt), get, 200), count(Prompt, get, 200));
+    let pending = service_fn(hesitant);
+    assert_eq!(count(layer.layer(service_fn(hesitant)), get, 200), count(pending, get, 200));
+}
+
+#[test]
+fn a_get_allocates_nothing_in_the_server_stack() {
+    let clock = ManualClock::new();
+    let request = every(Duration::from_millis(200), &clock);
+    let stack = ServerStack::builder(caller()).limit(Limit::new("api", Quota::per_minute(600)));
+    let service = stack.clock(clock.clone()).build().unwrap().layer(Prompt);
+    assert_eq!(count(service, &request, 200), count(Prompt, &request, 200));
+}
+
+#[test]
+fn a_refusal_allocates_only_for_its_extension() {
+    let service = limits(Quota::per_minute(0), &ManualClock::new()).build().unwrap().layer(Prompt);
+    let for_labels = u64::from(cfg!(feature = "metrics"));
+    let added = count(service, |_| get(0), 429) - count(Prompt, get, 200);
+    assert_eq!(added, (3 + for_labels) * REQUESTS);
+}
+
+#[test]
+fn a_first_attempt_allocates_once_for_its_retry() {
+    let body = payload(1024);
+    let request = |number| outgoing(number, &body);
+    let service = RetryLayer::client().build().unwrap().layer(Prompt);
+    assert_eq!(count(service, request, 200) - count(Prompt, request, 200), REQUESTS);
+}
+
+#[test]
+fn a_keyed_request_allocates_a_few_times() {
+    let body = payload(1024);
+    let bare = count(service_fn(create), |_| post::<Full<Bytes>>(0, 0, &body), 201);
+    for (step, most) in [(1, 6), (0, 2)] {
+        let service = IdempotencyLayer::server(caller()).build().unwrap().layer(service_fn(create));
+        let count = count(service, |number| post::<Full<Bytes>>(0, number * step, &body), 201);
+        assert!(count - bare <= most * REQUESTS, "{} a request", (count - bare) / REQUESTS);
+    }
+}
+
+#[test]
+fn a_caller_with_four_requests_takes_at_most_96_bytes() {
+    const CALLERS: u64 = 50_000;
+    let clock = ManualClock::new();
+    let mut service = limits(Quota::per_hour(600), &clock).build().unwrap().layer(Prompt);
+    let request = |number| {
+        clock.advance(Duration::from_micros(1));
+        get(number % CALLERS)
+    };
+    let bytes = cost(&mut service, 0..4 * CALLERS, request, 200).bytes_current;
+    assert!(bytes <= 96 * CALLERS as i64, "{} bytes a caller", bytes / CALLERS as i64);
+}
+
+#[test]
+fn a_million_a_day_takes_kilobytes() {
+    let clock = ManualClock::new();
+    let mut service = limits(Quota::per_day(1_000_000), &clock).build().unwrap().layer(Prompt);
+    let info = cost(&mut service, 0..50_000, every(Duration::from_secs(5), &clock), 200);
+    assert!(info.bytes_current < 80 * 1024, "{info:?}");
+}
+
+#[test]
+fn a_stored_response_takes_at_most_320_bytes_beyond_its_body() {
+    const RECORDS: u64 = 20_000;
+    let body = payload(1024);
+    let mut service = IdempotencyLayer::server(caller()).build().unwrap().layer(service_fn(create));
+    let info = cost(&mut service, 0..RECORDS, |key| post::<Full<Bytes>>(0, key, &body), 201);
+    assert!(info.bytes_current <= (1024 + 320) * RECORDS as i64, "{info:?}");
+}
+
+#[test]
+fn one_off_callers_stay_under_the_cap_and_give_their_memory_back() {
+    const CAP: usize = 2 << 20;
+    let clock = ManualClock::new();
+    let store = MemoryStore::builder().clock(clock.clone()).max_limit_bytes(CAP).build().unwrap();
+    let builder = limits(Quota::per_minute(600), &clock).store(store);
+    let mut service = builder.build().unwrap().layer(Prompt);
+    let flood = cost(&mut service, 0..150_000, get, 200);
+    assert!((CAP as u64 / 2..CAP as u64).contains(&flood.bytes_max), "{flood:?}");
+
+    clock.advance(Duration::from_mins(2));
+    let kept = flood.bytes_current + cost(&mut service, 0..500, |_| get(0), 200).bytes_current;
+    assert!(kept < CAP as i64 / 10, "{kept} bytes are still held");
+}
