@@ -23,13 +23,22 @@ pub(crate) fn take<S: Clone>(service: &mut S) -> S {
 }
 
 /// Calls `service` as soon as it is ready. One that is ready now is neither cloned nor boxed.
-#[inline]
+// Always inlined, since each call that is left copies the request and the future once more.
+#[inline(always)]
 pub(crate) fn call<S: Inner<R>, R: Send + 'static>(service: &mut S, request: R) -> Call<S::Future> {
     match now(service) {
         Poll::Ready(Ok(())) => Call::Called { future: service.call(request) },
         Poll::Ready(Err(error)) => Call::Boxed { future: Box::pin(async { Err(error) }) },
-        Poll::Pending => Call::Boxed { future: Box::pin(take(service).oneshot(request)) },
+        Poll::Pending => Call::Boxed { future: later(service, request) },
     }
+}
+
+#[cold]
+fn later<S: Inner<R>, R: Send + 'static>(
+    service: &mut S,
+    request: R,
+) -> BoxFuture<Result<S::Response, S::Error>> {
+    Box::pin(take(service).oneshot(request))
 }
 
 /// A service that a layer can wrap: one that can be cloned, and moved to another task with its

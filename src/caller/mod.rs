@@ -114,7 +114,7 @@ impl Caller {
     }
 
     /// Replaces `name` with that of the request's caller.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn identify(&self, request: Head<'_>, name: &mut Name) -> Result<(), Refusal> {
         for source in self.sources() {
             name.clear();

@@ -95,7 +95,7 @@ impl Scope {
     }
 
     /// Polls `future` with this as the current scope.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll<F: Future + ?Sized>(
         &mut self,
         future: Pin<&mut F>,

@@ -29,30 +29,35 @@ const READY_FRAMES: usize = 8;
 /// Each frame waits in a queue for a slow caller, so their number is capped besides their bytes.
 const MAX_FRAMES: usize = 1 << 20;
 
-/// Decides at once what becomes of the response, and then waits only for the key to be settled.
+/// What is left to do before the caller may have the response.
+pub(super) enum Next {
+    Settle(Change),
+    Stream(Box<Pump>),
+}
+
+/// Decides what becomes of the response, and takes as much of its body as is ready.
 #[inline]
 pub(super) fn deliver<B: HttpBody>(
-    lease: Lease,
-    policy: Arc<KeyPolicy>,
+    lease: &Lease,
+    policy: &Arc<KeyPolicy>,
     response: Response<B>,
-) -> impl Future<Output = Response<Body<B>>> {
+) -> (Response<Body<B>>, Next) {
     let (mut parts, body) = response.into_parts();
     let status = grpc::status(&parts.headers).map_or(parts.status, grpc::http_status);
-    let keep = keep(&lease, &policy, status);
+    let keep = keep(lease, policy, status);
     let size = body.size_hint();
     let is_storable = parts.status != StatusCode::SWITCHING_PROTOCOLS
         && size.lower() <= policy.max_response_bytes as u64;
-    let (body, settling) = if keep == Keep::Response && is_storable {
+    let (body, next) = if keep == Keep::Response && is_storable {
         let mut source = Body::new(body);
         let mut buffer = Buffer::default();
         match take_ready(&mut source, &mut buffer, policy.max_response_bytes) {
             Ready::All => {
-                let change = ending(&lease, &policy, parts.status, &parts.headers, &mut buffer);
-                (buffer.into_body(), Some((lease, change)))
+                let change = ending(lease, policy, parts.status, &parts.headers, &mut buffer);
+                (buffer.into_body(), Next::Settle(change))
             }
             Ready::Some(error) => {
                 let (queue, pieces) = mpsc::unbounded_channel();
-                let background = lease.server.durability.background.clone();
                 let declared = parts
                     .headers
                     .get(CONTENT_LENGTH)
@@ -64,25 +69,21 @@ pub(super) fn deliver<B: HttpBody>(
                     source,
                     buffer,
                     queue,
+                    error,
+                    length: size.exact().or(declared),
                 };
-                background
-                    .spawn(pump.run(lease, error, size.exact().or(declared)).in_current_span());
-                (Body::boxed(Relay { pieces, rest: None, left: size.exact() }), None)
+                let relay = Relay { pieces, rest: None, left: size.exact() };
+                (Body::boxed(relay), Next::Stream(Box::new(pump)))
             }
         }
     } else {
         let change = if keep == Keep::Nothing { Change::Release } else { Change::Finish(None) };
-        (Body::inner(body), Some((lease, change)))
+        (Body::inner(body), Next::Settle(change))
     };
     if keep != Keep::Nothing {
         policy.mark(&mut parts.headers, false);
     }
-    async move {
-        if let Some((mut lease, change)) = settling {
-            lease.settle(change).await;
-        }
-        Response::from_parts(parts, body)
-    }
+    (Response::from_parts(parts, body), next)
 }
 
 fn keep(lease: &Lease, policy: &KeyPolicy, status: StatusCode) -> Keep {
@@ -145,21 +146,29 @@ enum Piece {
 }
 
 /// Reads a streamed response to its end, whether or not the caller stays.
-struct Pump {
+pub(super) struct Pump {
     policy: Arc<KeyPolicy>,
     status: StatusCode,
     headers: HeaderMap,
     source: Body,
     buffer: Buffer,
     queue: mpsc::UnboundedSender<Piece>,
+    /// How the body failed before the pump took over.
+    error: Option<BoxError>,
+    length: Option<u64>,
 }
 
 impl Pump {
-    async fn run(mut self, mut lease: Lease, error: Option<BoxError>, length: Option<u64>) {
+    pub(super) fn start(self, lease: Lease) {
+        let background = lease.server.durability.background.clone();
+        background.spawn(self.run(lease).in_current_span());
+    }
+
+    async fn run(mut self, mut lease: Lease) {
         let mut held = self.buffer.data().clone();
-        let outcome = match error {
+        let outcome = match self.error.take() {
             Some(error) => Ok(Err(error)),
-            None => lease.keep_during(pin!(self.record(&mut held, length))).await,
+            None => lease.keep_during(pin!(self.record(&mut held))).await,
         };
         let change = match outcome {
             Ok(Ok(true)) => {
@@ -178,7 +187,7 @@ impl Pump {
     }
 
     /// Returns whether the body ended within the caps. Data that would complete it stays in `held`.
-    async fn record(&mut self, held: &mut Bytes, length: Option<u64>) -> Result<bool, BoxError> {
+    async fn record(&mut self, held: &mut Bytes) -> Result<bool, BoxError> {
         for _ in 0..MAX_FRAMES {
             if self.buffer.trailers.is_some() || self.source.is_end_stream() {
                 return Ok(true);
@@ -186,7 +195,7 @@ impl Pump {
             if self.buffer.len() > self.policy.max_response_bytes {
                 break;
             }
-            if length != Some(self.buffer.len() as u64) {
+            if self.length != Some(self.buffer.len() as u64) {
                 self.send(Piece::Data(std::mem::take(held)));
             }
             tokio::task::coop::consume_budget().await;

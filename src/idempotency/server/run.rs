@@ -12,7 +12,8 @@ use http::{Request, Response, StatusCode};
 
 use super::lease::{Cut, Lease};
 use super::policy::Rewrite;
-use super::{KeyPolicy, Server, buffer, record};
+use super::record::{self, Next};
+use super::{KeyPolicy, Server, buffer};
 use crate::body::{Body, HttpBody};
 use crate::config::BoxFuture;
 use crate::head::Head;
@@ -39,7 +40,6 @@ enum Failure<E> {
 
 impl Keyed {
     // An `async fn` would keep each argument twice, and this future is allocated for every request.
-    #[inline]
     pub(super) fn serve<S, B, ResBody>(
         self,
         mut inner: S,
@@ -99,15 +99,19 @@ impl Keyed {
                         Ok(Err(error)) => break 'failed Failure::Inner(error),
                         Err(cut) => break 'failed cut.into(),
                     }
-                    let response = match lease
-                        .keep_during(pin!(inner.call(Request::from_parts(parts, body))))
-                        .await
-                    {
-                        Ok(Ok(response)) => response,
-                        Ok(Err(error)) => break 'failed Failure::Inner(error),
-                        Err(cut) => break 'failed cut.into(),
+                    let (response, next) = {
+                        let handler = pin!(inner.call(Request::from_parts(parts, body)));
+                        match lease.keep_during(handler).await {
+                            Ok(Ok(response)) => record::deliver(&lease, &policy, response),
+                            Ok(Err(error)) => break 'failed Failure::Inner(error),
+                            Err(cut) => break 'failed cut.into(),
+                        }
                     };
-                    return Ok(record::deliver(lease, policy, response).await);
+                    match next {
+                        Next::Settle(change) => lease.settle(change).await,
+                        Next::Stream(pump) => pump.start(lease),
+                    }
+                    return Ok(response);
                 };
                 let change = lease.without_response();
                 lease.settle(change).await;

@@ -40,7 +40,7 @@ where
         Poll::Ready(Ok(()))
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let (server, head) = (&self.server, Head::from(&request));
         let is_marked = server.durability.marked.find(head).is_some();

@@ -111,7 +111,7 @@ impl LimitHeaders {
         Self { first_limit: true, ..self }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn report(
         &self,
         tally: Tally<'_>,

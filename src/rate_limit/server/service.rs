@@ -54,8 +54,7 @@ where
         let mut report = Report::default();
         let kind = match server.decide(head, || request.body().is_end_stream(), &mut report) {
             Decision::Admit => {
-                let future = ready::call(&mut self.inner, request);
-                return ResponseFuture { kind: Kind::Admitted { future, report } };
+                Kind::Admitted { future: ready::call(&mut self.inner, request), report }
             }
             Decision::Refuse(refusal) => return server.refuse(head, refusal, report),
             Decision::Wait(count) => {
@@ -105,6 +104,7 @@ impl Server {
         }
     }
 
+    #[inline]
     fn count(&self, rule: &Arc<Rule>, request: Head<'_>, report: &mut Report) -> Decision {
         let mut charges = Charges::new();
         if let Err(refusal) = self.charges(rule, request, &mut charges) {
@@ -158,6 +158,7 @@ impl Server {
         self.headers.report(tally, refusal, &self.counter.shared.time)
     }
 
+    #[inline(never)]
     fn refuse<F: Future, B, E>(
         &self,
         request: Head<'_>,

@@ -150,7 +150,7 @@ where
 {
     type Output = Result<Response<Body<B>>, E>;
 
-    #[inline]
+    #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.as_mut().project();
         let (Phase::Armed | Phase::Disarmed, Some(inner)) = (&this.phase, this.inner.as_pin_mut())

@@ -159,7 +159,7 @@ where
         Poll::Ready(Ok(()))
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let request = request.map(Body::inner);
         let (server, head) = (&self.server, Head::from(&request));
