@@ -71,7 +71,7 @@ fn an_allowed_request_allocates_nothing_in_the_rate_limit() {
     let (clock, usual) = (ManualClock::new(), Quota::per_minute(600));
     let request = every(Duration::from_millis(200), &clock);
     let bare = count(Prompt, &request, 200);
-    let ietf = LimitHeaders::default().ietf(When::Always);
+    let ietf = LimitHeaders::none().ietf(When::Always);
     for builder in [
         limits(usual, &clock),
         limits(usual.fixed(), &clock),
@@ -144,10 +144,10 @@ fn a_caller_with_four_requests_takes_at_most_96_bytes() {
 }
 
 #[test]
-fn a_million_a_day_takes_kilobytes() {
+fn a_limit_of_a_million_takes_kilobytes() {
     let clock = ManualClock::new();
-    let mut service = limits(Quota::per_day(1_000_000), &clock).build().unwrap().layer(Prompt);
-    let info = cost(&mut service, 0..50_000, every(Duration::from_secs(5), &clock), 200);
+    let mut service = limits(Quota::per_minute(1_000_000), &clock).build().unwrap().layer(Prompt);
+    let info = cost(&mut service, 0..50_000, every(Duration::from_millis(2), &clock), 200);
     assert!(info.bytes_current < 80 * 1024, "{info:?}");
 }
 

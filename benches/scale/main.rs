@@ -39,10 +39,11 @@ async fn main() {
     for (name, store) in &stores {
         sizes::on_store(name, store).await;
     }
-    loopback::bare().await;
     for (name, store) in &stores {
         loopback::on_store(name, store).await;
     }
+    loopback::bare().await;
+    sizes::expired_rows(&postgres, &stores[2].1).await;
 }
 
 /// Prints the time that `work` takes at each size, in all and for each unit of that size.

@@ -18,7 +18,8 @@ use tower_steady::{
     ServerStack,
 };
 
-use crate::timing::{Target, send};
+use crate::servers::Postgres;
+use crate::timing::{Target, is_wanted, send};
 use crate::traffic::{Prompt, create, get, json, payload, post};
 use crate::{Shared, fresh, grow, mean};
 
@@ -191,4 +192,27 @@ async fn expiry(records: u64) -> Duration {
         layer.inspect("nobody", "nothing").await.unwrap();
     }
     start.elapsed()
+}
+
+/// A first keyed request while PostgreSQL has this many expired rows to sweep.
+pub async fn expired_rows(postgres: &Postgres, store: &Shared) {
+    let name = "expired-rows-postgres";
+    let layer = IdempotencyLayer::server(caller()).store(store.clone()).build().unwrap();
+    let (mut service, body) = (layer.layer(service_fn(create)), payload(100));
+    for rows in [1, 1_000_000].into_iter().filter(|_| is_wanted(name)) {
+        // As a replica it skips the trigger, which would take a minute.
+        let fill = format!(
+            "SET session_replication_role = replica;
+             INSERT INTO tower_steady_records
+             SELECT decode(md5((n % 1000)::text), 'hex'), uuid_send(gen_random_uuid()),
+                    1, 'done', 0, '', now(), now(), 0
+             FROM generate_series(1, {rows}) AS n"
+        );
+        postgres.ask(&fill).await;
+        grow(name, "rows", &[rows], async |_| {
+            let request = || post::<Full<Bytes>>(0, fresh(), &body);
+            mean(async || assert_eq!(send(&mut service, request()).await, 201)).await
+        })
+        .await;
+    }
 }
