@@ -26,7 +26,8 @@ pub(crate) const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-re
 pub(crate) fn scratch(write: impl FnOnce(&mut BytesMut)) -> Bytes {
     thread_local!(static BUFFER: RefCell<BytesMut> = RefCell::new(BytesMut::new()));
     BUFFER.with_borrow_mut(|buffer| {
-        if buffer.capacity() < 512 {
+        // Reuse is tried early, as it fails while one response's earlier values are alive.
+        if buffer.capacity() < 1024 && !buffer.try_reclaim(4096) && buffer.capacity() < 512 {
             buffer.reserve(4096);
         }
         write(buffer);

@@ -27,7 +27,7 @@ const FIGURES: &[(&str, fn(Who) -> Option<[f64; 2]>)] = &[
     ("caller-4-requests", |who| callers(who, 1_000_000, 4, USUAL)),
     ("caller-60-requests", |who| callers(who, 100_000, 60, USUAL)),
     ("caller-600-requests", |who| callers(who, 10_000, 600, USUAL)),
-    ("caller-600-smooth", |who| callers(who, 100_000, 600, USUAL.smooth(600))),
+    ("caller-60-smooth", |who| callers(who, 100_000, 60, USUAL.smooth(600))),
     ("caller-million-a-day", million_a_day),
     ("response-beyond-body", responses),
 ];
