@@ -1,6 +1,13 @@
-use http::Method;
+use std::borrow::Cow;
+use std::cell::LazyCell;
 
-use crate::head::{Head, query_pairs};
+use http::Method;
+use smallvec::SmallVec;
+
+use crate::head::query_pairs;
+
+/// A request's decoded parameters, read at most once however many patterns ask for them.
+pub(super) type Query<'a> = SmallVec<[(Cow<'a, [u8]>, Cow<'a, [u8]>); 8]>;
 
 /// A parsed `METHODS /path?query`.
 #[derive(Debug)]
@@ -58,12 +65,16 @@ impl Pattern {
 
     /// Whether the method and the query match. The table sees to the path.
     #[inline]
-    pub(super) fn accepts(&self, request: Head<'_>) -> bool {
-        (self.methods.is_empty() || self.methods.contains(request.method))
+    pub(super) fn accepts<'a>(
+        &self,
+        method: &Method,
+        query: &LazyCell<Query<'a>, impl FnOnce() -> Query<'a>>,
+    ) -> bool {
+        (self.methods.is_empty() || self.methods.contains(method))
             && self.query.iter().all(|(name, value)| {
-                request
-                    .query()
-                    .any(|(found, is)| *found == **name && (value.is_empty() || *is == **value))
+                query
+                    .iter()
+                    .any(|(found, is)| **found == **name && (value.is_empty() || **is == **value))
             })
     }
 

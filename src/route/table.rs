@@ -1,5 +1,7 @@
 //! Routes compiled into a tree of path segments, so that a look-up does not grow with their number.
 
+use std::cell::LazyCell;
+
 use percent_encoding::percent_decode_str;
 
 use super::pattern::Pattern;
@@ -85,8 +87,10 @@ impl<T> Table<T> {
     }
 
     fn rule(&self, request: Head<'_>) -> Option<&Rule> {
+        let query = LazyCell::new(|| request.query().collect());
         let accepts = |rule: &Rule| {
-            rule.pattern.accepts(request) && rule.conditions.iter().all(|holds| holds(request))
+            rule.pattern.accepts(request.method, &query)
+                && rule.conditions.iter().all(|holds| holds(request))
         };
         let path = request.uri.path();
         let mut first = usize::MAX;
