@@ -74,8 +74,9 @@ fn an_allowed_request_allocates_nothing_in_the_rate_limit() {
     let ietf = LimitHeaders::none().ietf(When::Always);
     for builder in [
         limits(usual, &clock),
-        limits(usual.fixed(), &clock),
-        limits(usual.smooth(50), &clock),
+        limits(Quota::per_hour(9_000).fixed(), &clock),
+        // Slower than the requests, or the caller would be forgotten between them.
+        limits(Quota::per_minute(290).smooth(1_000), &clock),
         limits(Quota::per_minute(1_000_000), &clock),
         limits(usual, &clock).headers(ietf),
         limits(usual, &clock)

@@ -55,7 +55,7 @@ pub async fn in_process() {
         mean(async || assert_eq!(send(&mut client, get(0).map(|_| pieces(&body))).await, 201)).await
     })
     .await;
-    grow("paced-waiters", "waiters", &[100, 10_000], paced_waiters).await;
+    grow("paced-waiters", "waiters", &[1_000, 10_000], paced_waiters).await;
     grow("expiry", "records", &[10_000, 1_000_000], expiry).await;
 }
 
