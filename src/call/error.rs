@@ -109,6 +109,8 @@ impl CallError {
 
     pub(crate) fn fault(&self) -> Fault {
         match self.kind {
+            // A retry layer further out must not take the last attempt for the whole call.
+            Kind::Transport(Fault::Unsent) if !self.is_never_sent() => Fault::Unknown,
             Kind::Transport(fault) => fault,
             Kind::AttemptTimeout => Fault::Unknown,
             _ => Fault::Lasting,
@@ -123,9 +125,11 @@ impl CallError {
 impl fmt::Display for CallError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self.kind {
-            Kind::Transport(Fault::Unsent) => "the request did not reach the server",
-            Kind::Transport(Fault::Unknown) => "the request got no answer",
-            Kind::Transport(Fault::Lasting) => "the request failed",
+            Kind::Transport(_) => match self.fault() {
+                Fault::Unsent => "the request did not reach the server",
+                Fault::Unknown => "the request got no answer",
+                Fault::Lasting => "the request failed",
+            },
             Kind::Unready => "the transport is out of service",
             Kind::AttemptTimeout => "the attempt timed out",
             Kind::Deadline | Kind::Expired => "the call's deadline passed",

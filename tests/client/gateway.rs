@@ -68,3 +68,18 @@ async fn a_caller_gets_no_fresh_budget_by_naming_another_host() {
     .await;
     assert!(upstream.count() < 1_265, "{}", upstream.count());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_whose_last_attempt_alone_was_unsent_is_not_repeated_under_a_new_key() {
+    let rig = Rig::new();
+    let refused = (0..3).map(|_| fault(ErrorKind::ConnectionRefused));
+    let upstream = rig.then_ok([fault(ErrorKind::ConnectionReset)].into_iter().chain(refused));
+    let client = upstream.behind(rig.stack().keys("POST /charges"));
+    let gateway = RetryLayer::server().clock(rig.clock.clone()).build().unwrap().layer(client);
+    let outcome = rig.run(gateway.oneshot(ask("POST /charges"))).await;
+    let mut keys = upstream.header("idempotency-key");
+    keys.dedup();
+    assert_eq!(keys.len(), 1, "{keys:?}");
+    let error = outcome.unwrap_err();
+    assert!(!error.is_never_sent() && !error.to_string().contains("did not reach"), "{error}");
+}
