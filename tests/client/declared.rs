@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use http_body_util::BodyExt;
 use tower_steady::rate_limit::Outage;
 use tower_steady::store::*;
-use tower_steady::{CallTimeout, Caller, Limit, Quota};
+use tower_steady::{Body, CallTimeout, Caller, Limit, Quota};
 
 use crate::support::*;
 
@@ -79,6 +80,34 @@ async fn a_place_in_flight_is_held_until_the_body_is_dropped() {
     rig.run(rig.sleep(secs(5))).await;
     drop(first);
     assert_eq!((status(&second.await.unwrap()), server.times()), (200, vec![0, 5_000]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_place_in_flight_is_free_once_the_body_has_ended_or_failed() {
+    for body in [Body::from("whole"), streamed([data("a")]), streamed([Err("broken".into())])] {
+        let rig = Rig::new();
+        let server = rig.then_ok([reply(200, "").body(body)]);
+        let client = server.behind(rig.pacer().limit(Limit::in_flight("api", 1)));
+        let mut kept = client.send(ask("GET /")).await.unwrap();
+        drop(kept.body_mut().collect().await);
+        rig.run(client.send(ask("GET /"))).await.unwrap();
+        assert_eq!(server.times(), [0, 0]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_is_dropped_while_the_store_answers_gives_its_place_back() {
+    let rig = Rig::new();
+    let store = MemoryStore::builder().clock(rig.clock.clone()).build().unwrap();
+    let store = Remote(Some(Arc::new(store)), rig.clone());
+    let server = rig.then_ok([]);
+    let client = server.behind(rig.pacer().limit(Limit::in_flight("api", 1)).store(store));
+    let dropped = tokio::spawn(client.send(ask("GET /")));
+    rig.run(rig.sleep(millis(1))).await;
+    idle().await;
+    dropped.abort();
+    rig.run(client.send(ask("GET /"))).await.unwrap();
+    assert!(server.count() == 1 && rig.now() < secs(1), "{:?}", server.times());
 }
 
 #[tokio::test(start_paused = true)]

@@ -3,25 +3,31 @@
 //! A server counts a request when it arrives, which is some time between our sending it and its
 //! answer. So a unit is taken before sending, and moved to the present until the answer has come.
 
+use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Waker};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
+use bytes::Bytes;
 use http::response;
+use http_body::{Frame, SizeHint};
 use smallvec::SmallVec;
 use tokio::sync::Notify;
 
 use super::gauge::Block;
+use crate::body::Body;
 use crate::call::{CallError, Kind};
+use crate::config::BoxError;
 use crate::quota::{Action, Algorithm, Quota};
 use crate::rate_limit::counter::{Book, Counter, Outage};
 use crate::rate_limit::limit::{After, Limit};
-use crate::store::{Charge, Id};
+use crate::store::{Charge, Id, Standings, StoreFuture};
 
 /// How often to look for units that another process may have given back.
 const POLL_EVERY: Duration = Duration::from_millis(250);
 
 type Charges = SmallVec<[Charge; 3]>;
+type Taken = Result<Result<Option<Held>, Block>, CallError>;
 
 pub(super) struct Declared {
     pub(super) counter: Arc<Counter>,
@@ -79,17 +85,29 @@ impl Declared {
     }
 
     /// Takes all of `units` or none.
-    pub(super) async fn take(
-        self: &Arc<Self>,
-        units: &Units,
-    ) -> Result<Result<Option<Held>, Block>, CallError> {
+    pub(super) async fn take(self: &Arc<Self>, units: &Units) -> Taken {
         let charges: Charges = units.iter().map(|unit| unit.charge).collect();
-        let (standings, book) =
-            match self.counter.finish(self.counter.start(&charges), &charges).await {
-                Ok(counted) => counted,
-                Err(_) if self.counter.outage == Outage::Open => return Ok(Ok(None)),
-                Err(error) => return Err(CallError::new(Kind::Store, Some(error.into()))),
-            };
+        let started = self.counter.start(&charges);
+        if started.peek().is_some() || !units.iter().any(Unit::is_place) {
+            return self.finish(started, &charges, units).await;
+        }
+        // Only the store's answer can name the place to give back, so it must outlive the call.
+        let (declared, units) = (self.clone(), units.clone());
+        let task = tokio::spawn(async move { declared.finish(started, &charges, &units).await });
+        task.await.map_err(|error| CallError::new(Kind::Store, Some(error.into())))?
+    }
+
+    async fn finish(
+        self: &Arc<Self>,
+        started: StoreFuture<Standings>,
+        charges: &[Charge],
+        units: &Units,
+    ) -> Taken {
+        let (standings, book) = match self.counter.finish(started, charges).await {
+            Ok(counted) => counted,
+            Err(_) if self.counter.outage == Outage::Open => return Ok(Ok(None)),
+            Err(error) => return Err(CallError::new(Kind::Store, Some(error.into()))),
+        };
         let counted = units.iter().zip(&standings);
         let refused = || counted.clone().filter(|(_, standing)| !standing.fits);
         let Some(longest) = refused().map(|(_, standing)| standing.wait).max() else {
@@ -218,6 +236,11 @@ impl Held {
         );
         (!account.units.is_empty()).then_some(self)
     }
+
+    /// Keeps the places until `body` ends, fails or is dropped.
+    pub(super) fn until_end_of(self, body: Body) -> Body {
+        Body::new(Holding { body, places: Some(self) })
+    }
 }
 
 impl Drop for Held {
@@ -230,5 +253,34 @@ impl Drop for Held {
             () if unit.is_place() => Some(0),
             () => (unit.is_window() && is_moving).then_some(unit.cost),
         });
+    }
+}
+
+struct Holding {
+    body: Body,
+    places: Option<Held>,
+}
+
+impl http_body::Body for Holding {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        if !matches!(&frame, Some(Ok(frame)) if frame.is_data()) || self.body.is_end_stream() {
+            self.places = None;
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
     }
 }

@@ -8,7 +8,6 @@ use std::time::Instant;
 
 use http::request::Parts;
 use http::{Request, Response};
-use http_body_util::BodyExt;
 use tokio::sync::futures::Notified;
 use tower::Service;
 
@@ -130,8 +129,7 @@ impl Client {
         flight.land(&response);
         let (parts, body) = response.into_parts();
         let body = match held.and_then(|held| held.answered(&parts)) {
-            // The closure only owns the places, which are freed with it.
-            Some(places) => Body::new(body.map_err(move |error| (&places, error).1)),
+            Some(places) => places.until_end_of(Body::new(body)),
             None => Body::new(body),
         };
         Ok(Response::from_parts(parts, body))
