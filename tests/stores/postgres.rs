@@ -55,6 +55,8 @@ async fn expired_rows_are_swept_in_bounded_batches() {
         INSERT INTO tower_steady_windows SELECT int4send(n), '', 'epoch' FROM generate_series(1, 1200) n;
         INSERT INTO tower_steady_records SELECT int4send(n % 7), int4send(n), 1, 'done', 0, '', 'epoch', 'epoch', 512
         FROM generate_series(1, 2200) n;
+        INSERT INTO tower_steady_records SELECT '', int4send(n), 1, 'done', 0, '', 'epoch', '1960-01-01', 16 << 20
+        FROM generate_series(1, 6) n;
         CREATE TABLE deleted (by bigint);
         CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql
         AS 'BEGIN INSERT INTO deleted VALUES (txid_current()); RETURN NULL; END';
@@ -67,5 +69,5 @@ async fn expired_rows_are_swept_in_bounded_batches() {
         SELECT count(*) FROM tower_steady_records UNION ALL SELECT count(*) FROM tower_steady_shares";
     eventually("only the live rows are left", async || postgres.ask(rows).await == ["1"; 3]).await;
     let batches = postgres.ask("SELECT count(*) FROM deleted GROUP BY by ORDER BY by").await;
-    assert_eq!(batches, ["500", "500", "500", "500", "200"]);
+    assert_eq!(batches, ["2", "2", "2", "500", "500", "500", "500", "200"]);
 }

@@ -17,6 +17,9 @@ pub(super) const SCHEMA: &str = include_str!("schema.sql");
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 /// The most rows of each table that one transaction deletes.
 const SWEEP_BATCH: i64 = 500;
+/// It also stops after this many bytes of records. A batch that outlasted the statement timeout
+/// would be tried again for ever.
+const SWEEP_BYTES: i64 = 32 << 20;
 
 /// The statements rely on seeing what others have committed, whatever the pool's default is. The
 /// timeouts free the locks of a process that has frozen.
@@ -129,8 +132,8 @@ impl Database {
         tokio::spawn(async move {
             loop {
                 match database.transact(Durability::Relaxed, &(), sweep).await {
-                    Ok(SWEEP_BATCH) => {}
-                    Ok(_) => break,
+                    Ok(true) => {}
+                    Ok(false) => break,
                     Err(error) => {
                         break tracing::warn!(target: "tower_steady", %error, "a sweep failed");
                     }
@@ -140,14 +143,14 @@ impl Database {
     }
 }
 
-/// Deletes a batch of expired rows, and returns the count of the table that had more.
+/// Deletes a batch of expired rows, and returns whether there may be more.
 ///
 /// Only one server sweeps at a time: two could deadlock on the callers' shares.
-async fn sweep(connection: &mut PgConnection) -> sqlx::Result<i64> {
+async fn sweep(connection: &mut PgConnection) -> sqlx::Result<bool> {
     let lock = "SELECT pg_try_advisory_xact_lock(
         hashtext('tower_steady'), 'tower_steady_records'::regclass::oid::integer)";
     if !connection.fetch_one(lock).await?.try_get::<bool, _>(0)? {
-        return Ok(0);
+        return Ok(false);
     }
     let delete = query(
         "WITH windows AS (
@@ -155,13 +158,18 @@ async fn sweep(connection: &mut PgConnection) -> sqlx::Result<i64> {
                 SELECT id FROM tower_steady_windows WHERE expires <= (SELECT clock_timestamp())
                 ORDER BY expires LIMIT $1 FOR UPDATE SKIP LOCKED))
             RETURNING 1
+        ), expired AS (
+            SELECT caller, id, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS before FROM (
+                SELECT caller, id, size FROM tower_steady_records
+                WHERE expires <= (SELECT clock_timestamp())
+                ORDER BY expires LIMIT $1 FOR UPDATE SKIP LOCKED) AS oldest
         ), records AS (
-            DELETE FROM tower_steady_records WHERE (caller, id) IN (
-                SELECT caller, id FROM tower_steady_records WHERE expires <= (SELECT clock_timestamp())
-                ORDER BY expires LIMIT $1 FOR UPDATE SKIP LOCKED)
-            RETURNING 1
+            DELETE FROM tower_steady_records
+            WHERE (caller, id) IN (SELECT caller, id FROM expired WHERE before < $2)
+            RETURNING size
         )
-        SELECT greatest((SELECT count(*) FROM windows), (SELECT count(*) FROM records))",
+        SELECT (SELECT count(*) = $1 FROM windows) OR count(*) = $1 OR coalesce(sum(size), 0) >= $2
+        FROM records",
     );
-    delete.bind(SWEEP_BATCH).fetch_one(connection).await?.try_get(0)
+    delete.bind(SWEEP_BATCH).bind(SWEEP_BYTES).fetch_one(connection).await?.try_get(0)
 }
