@@ -111,6 +111,7 @@ async fn every_event_is_reported_without_a_secret_or_a_flood() {
     for _ in 0..1000 {
         healthy.clone().oneshot(request("/", "a")).await.unwrap();
         orphaned.clone().oneshot(request("/", "a")).await.unwrap();
+        Work::current().commit().await.unwrap_err();
     }
 
     let hurried = CallTimeout::new().attempt(Duration::from_secs(1));
@@ -159,6 +160,7 @@ async fn every_event_is_reported_without_a_secret_or_a_flood() {
         log.lines().any(|line| line.contains("request:") && line.contains("the handler is done")),
         "detached work keeps its span"
     );
+    assert!(log.lines().any(|line| line.contains("WARN") && line.contains("`handler_commits`")));
     let head = request("/", "");
     let said = format!(
         "{log} {series:?} {steady:?} {:?} {client:?} {error} {:?}",

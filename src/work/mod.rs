@@ -6,6 +6,7 @@ mod scope;
 mod stage;
 
 use std::fmt;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 pub(crate) use self::background::Background;
@@ -14,7 +15,8 @@ pub(crate) use self::scope::{Deadline, Scope};
 pub(crate) use self::stage::{Expiry, Keep, Stage};
 use crate::clock::Time;
 use crate::config::opaque_debug;
-use crate::store::{Change, StoreError};
+use crate::observe::Warning;
+use crate::store::{Bounded, Change, Claim, StoreError};
 
 /// A handler's view of the request that it is serving. The same in axum, tonic and bare hyper.
 ///
@@ -79,7 +81,7 @@ impl Work {
     /// The handler must then stop with no effect: the timeout came first, the key was lost or given
     /// up, the store failed, or the route is not marked.
     pub async fn commit(&self) -> Result<(), CommitError> {
-        let Some((store, claim)) = self.stage()?.commit()? else { return Ok(()) };
+        let Some((store, claim)) = self.begin_commit()? else { return Ok(()) };
         let outcome = match claim.committed {
             true => Ok(true),
             false => store.run("update", store.store.update(&claim, Change::Commit)).await,
@@ -98,6 +100,16 @@ impl Work {
         self.stage.iter().for_each(Stage::keep_secret);
     }
 
+    fn begin_commit(&self) -> Result<Option<(Arc<Bounded>, Claim)>, CommitError> {
+        // Handlers answer any failure with a 503, which would hide this mistake in the set-up.
+        static UNMARKED: LazyLock<Warning> = LazyLock::new(Warning::default);
+        self.stage().and_then(Stage::commit).inspect_err(|error| {
+            if let CommitError::NotMarked = error {
+                UNMARKED.raise(&Time::default(), format_args!("`commit` failed: {error}"));
+            }
+        })
+    }
+
     fn stage(&self) -> Result<&Stage, CommitError> {
         self.stage.as_ref().ok_or(CommitError::NotMarked)
     }
@@ -105,8 +117,8 @@ impl Work {
     /// Passes the commit point in this process only, for a store that commits the record in the
     /// handler's own transaction. Returns the claim of a keyed request.
     #[cfg(feature = "postgres")]
-    pub(crate) fn commit_locally(&self) -> Result<Option<crate::store::Claim>, CommitError> {
-        Ok(self.stage()?.commit()?.map(|(_, claim)| claim))
+    pub(crate) fn commit_locally(&self) -> Result<Option<Claim>, CommitError> {
+        Ok(self.begin_commit()?.map(|(_, claim)| claim))
     }
 
     /// False once the handler has asked to keep its response out of the store.
