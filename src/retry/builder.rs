@@ -36,8 +36,9 @@ impl Rules {
     /// The plan of a request that brings its own policy, or else is exempt.
     #[cold]
     pub(super) fn one_off(&self, own: Option<&RetryPolicy>) -> Arc<Plan> {
-        let never =
-            || RetryPolicy::new().max_retries(0).max_body(0).classify(|_| Some(Verdict::Done));
+        let never = || {
+            RetryPolicy::new().max_retries(0).max_request_bytes(0).classify(|_| Some(Verdict::Done))
+        };
         Arc::new(Plan { policy: own.cloned().unwrap_or_else(never), shared: self.shared.clone() })
     }
 }

@@ -29,7 +29,7 @@ pub struct RetryPolicy {
     max_backoff: Option<Duration>,
     jitter: Option<Duration>,
     pub(super) max_wait: Duration,
-    pub(super) max_body: usize,
+    pub(super) max_request_bytes: usize,
     statuses: Option<Arc<[u16]>>,
     retry_after_on: Option<Arc<[u16]>>,
     pub(super) grpc_codes: Option<Arc<[i32]>>,
@@ -50,7 +50,7 @@ impl RetryPolicy {
             max_backoff: None,
             jitter: None,
             max_wait: Duration::from_mins(2),
-            max_body: 8 << 20,
+            max_request_bytes: 8 << 20,
             statuses: None,
             retry_after_on: None,
             grpc_codes: None,
@@ -87,8 +87,8 @@ impl RetryPolicy {
 
     /// How many bytes of a streaming body are recorded for the next attempt. A longer one is sent
     /// once, whole. The default is 8 MiB. A [`Body`](crate::Body) made from bytes needs no recording.
-    pub fn max_body(self, max_body: usize) -> Self {
-        Self { max_body, ..self }
+    pub fn max_request_bytes(self, max_request_bytes: usize) -> Self {
+        Self { max_request_bytes, ..self }
     }
 
     /// The statuses to retry, from 400 to 599, in place of the default ones.

@@ -120,7 +120,7 @@ where
             call.due = Due::of(head, &call.plan.shared.time);
         }
         let request = request.map(|body| {
-            call.body = Recording::new(body, call.plan.policy.max_body);
+            call.body = Recording::new(body, call.plan.policy.max_request_bytes);
             call.body.play()
         });
         ResponseFuture {

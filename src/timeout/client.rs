@@ -53,14 +53,14 @@ impl CallTimeout {
     }
 
     /// Limits on the response's body.
-    pub const fn body(self, body: BodyTimeout) -> Self {
+    pub const fn response_body(self, body: BodyTimeout) -> Self {
         Self { body, ..self }
     }
 
     fn checked(self) -> Result<Self, ConfigError> {
         ConfigError::unless_positive("attempt", self.attempt)?;
         ConfigError::unless_positive("deadline", self.deadline.unwrap_or(Duration::MAX))?;
-        self.body.check("body").map(|()| self)
+        self.body.check("response_body").map(|()| self)
     }
 }
 

@@ -85,8 +85,10 @@ async fn a_stream_up_to_the_cap_is_retried_and_a_longer_one_is_sent_once_whole()
     {
         let rig = Rig::new();
         let server = rig.then_ok([reply(503, "")]);
-        let request =
-            with(upload(streamed([data("ab"), data("cd"), data("ef")])), exact().max_body(cap));
+        let request = with(
+            upload(streamed([data("ab"), data("cd"), data("ef")])),
+            exact().max_request_bytes(cap),
+        );
         let outcome = rig.run(server.behind(rig.stack()).send(request)).await;
         assert_eq!((server.count(), report(&outcome).stop()), (attempts, stop));
         assert!(server.seen().iter().all(|seen| seen.body == "abcdef"));

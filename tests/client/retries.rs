@@ -126,7 +126,7 @@ async fn extreme_settings_give_no_panic_and_no_zero_wait() {
         .max_backoff(max)
         .jitter(max)
         .max_wait(max)
-        .max_body(usize::MAX);
+        .max_request_bytes(usize::MAX);
     let none = RetryPolicy::new()
         .backoff(Duration::ZERO)
         .max_backoff(Duration::ZERO)

@@ -76,7 +76,8 @@ async fn a_request_that_was_read_and_dropped_is_resent_only_if_repeatable() {
 async fn a_keyless_post_is_retried_after_a_refused_connection() {
     for is_http2 in [false, true] {
         let (_socket, url) = deaf();
-        let request = with(at(&url, "POST /", pieces()), exact().backoff(millis(1)).max_body(0));
+        let request =
+            with(at(&url, "POST /", pieces()), exact().backoff(millis(1)).max_request_bytes(0));
         let error = client(is_http2).send(request).await.unwrap_err();
         assert_eq!((error.report().attempts(), error.is_never_sent()), (4, true));
     }
@@ -168,7 +169,7 @@ async fn a_body_that_was_refused_unread_arrives_once_and_one_over_the_cap_arrive
         }))
         .await;
         let body = streamed((0..64).map(|_| Ok(Frame::data(vec![b'x'; 16_384].into()))));
-        let policy = exact().backoff(millis(2)).max_body((1 << 20) - usize::from(is_over));
+        let policy = exact().backoff(millis(2)).max_request_bytes((1 << 20) - usize::from(is_over));
         let outcome = client(is_http2).send(with(at(&url, "PUT /", body), policy)).await;
         assert_eq!(report(&outcome).stop(), is_over.then_some(Stop::Body));
         assert_eq!(text(outcome.unwrap()).await, "1048576");

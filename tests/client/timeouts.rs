@@ -73,7 +73,7 @@ async fn a_wait_past_the_deadline_returns_the_response_at_once() {
 
 #[tokio::test(start_paused = true)]
 async fn a_body_that_runs_out_of_time_fails_and_by_default_none_does() {
-    let body = |limits| CallTimeout::new().body(limits);
+    let body = |limits| CallTimeout::new().response_body(limits);
     for (policy, fails_at) in [
         (body(BodyTimeout::new().total(millis(3_200))), Some(3_200)),
         (body(BodyTimeout::new().idle(millis(400))), Some(400)),

@@ -137,7 +137,7 @@ async fn a_stream_that_starts_quietly_is_handed_over_and_committed() {
 #[tokio::test]
 async fn a_request_stream_is_sent_again_until_it_outgrows_the_recording() {
     let rig = Rig::new();
-    let policy = exact().max_body(1024);
+    let policy = exact().max_request_bytes(1024);
     let stack = rig.client_stack().retry(|retry| retry.policy(policy).repeatable(LEDGER));
     let (mut client, report) = (rig.serve_bare().steady(stack), Report::new());
     let small = client.deposit(amounts(1..=10).with("script", "14|effect"));

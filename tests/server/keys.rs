@@ -70,7 +70,7 @@ async fn a_malformed_key_is_refused_or_ignored() {
 async fn each_route_has_its_own_policy() {
     let rig = Rig::default();
     let legacy = KeyPolicy::required()
-        .header(HeaderName::from_static("x-request-id"))
+        .header("X-Request-Id")
         .marker(Marker::Flag(HeaderName::from_static("idempotent-replayed")))
         .status(Reason::KeyMissing, StatusCode::PRECONDITION_REQUIRED);
     let app =

@@ -7,7 +7,7 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
 use super::Fingerprint;
-use crate::config::{BoxFuture, ConfigError, opaque_debug};
+use crate::config::{BoxFuture, ConfigError, header_name, opaque_debug};
 use crate::refusal::{Reason, Refusal};
 use crate::wire;
 
@@ -29,7 +29,7 @@ pub struct KeyPolicy {
     is_required: bool,
     ignores_malformed: bool,
     pub(super) waits: bool,
-    header: HeaderName,
+    header: Result<HeaderName, ConfigError>,
     grammar: Option<Arc<dyn Fn(&str) -> bool + Send + Sync>>,
     pub(super) binds: fn(StatusCode) -> bool,
     statuses: Vec<(Reason, StatusCode)>,
@@ -61,7 +61,7 @@ impl KeyPolicy {
             is_required: false,
             ignores_malformed: false,
             waits: false,
-            header: wire::IDEMPOTENCY_KEY,
+            header: Ok(wire::IDEMPOTENCY_KEY),
             grammar: None,
             binds: |status| !matches!(status.as_u16(), 401 | 403 | 429),
             statuses: Vec::new(),
@@ -80,8 +80,8 @@ impl KeyPolicy {
     }
 
     /// The header that carries the key: `Idempotency-Key`.
-    pub fn header(self, header: HeaderName) -> Self {
-        Self { header, ..self }
+    pub fn header(self, name: impl AsRef<str>) -> Self {
+        Self { header: header_name("header", name.as_ref()), ..self }
     }
 
     /// Narrows which keys are well formed. Any key has 1 to 255 printable ASCII characters, and may
@@ -158,6 +158,7 @@ impl KeyPolicy {
     }
 
     pub(super) fn check(self) -> Result<Arc<Self>, ConfigError> {
+        self.header.clone()?;
         ConfigError::unless_positive("ttl", self.ttl)?;
         if let Some((_, status)) = self.statuses.iter().find(|(_, status)| status.as_u16() < 400) {
             return Err(ConfigError::new(
@@ -171,8 +172,8 @@ impl KeyPolicy {
     /// The request's key, if it has one that counts.
     #[inline]
     pub(crate) fn key<'a>(&self, headers: &'a HeaderMap) -> Result<Option<Cow<'a, str>>, Reason> {
-        let mut keys =
-            headers.get_all(&self.header).into_iter().map(|value| parse_key(value.as_bytes()));
+        let Ok(header) = &self.header else { return Err(Reason::KeyMalformed) };
+        let mut keys = headers.get_all(header).into_iter().map(|value| parse_key(value.as_bytes()));
         let is_valid =
             |key: &Cow<'_, str>| self.grammar.as_ref().is_none_or(|is_valid| is_valid(key));
         match keys.next() {

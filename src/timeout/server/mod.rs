@@ -106,8 +106,8 @@ impl Builder {
 
     /// Lets a caller shorten its timeout with this header, in seconds such as `2.5`. Anything else
     /// in it is ignored. `grpc-timeout` is always honoured.
-    pub fn deadline_header(self, name: impl Into<String>) -> Self {
-        Self { deadline_header: Some(name.into()), ..self }
+    pub fn deadline_header(self, name: impl AsRef<str>) -> Self {
+        Self { deadline_header: Some(name.as_ref().into()), ..self }
     }
 
     setters!(basics, work);
