@@ -26,6 +26,7 @@ use crate::ready;
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a cloneable HTTP client that sends `tower_steady::Body`",
     note = "build hyper-util's client as `Client<_, tower_steady::Body>`",
+    note = "put a service that is not `Clone` behind `tower::buffer`",
     note = "for reqwest use `ClientStack::reqwest`, and for a tonic channel `ClientStack::grpc`"
 )]
 pub trait Transport:
