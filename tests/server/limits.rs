@@ -399,6 +399,7 @@ fn a_wrong_set_up_names_its_setting() {
         (stack().timeout(|timeouts| timeouts.deadline_header("")), "deadline_header"),
         (stack().idempotency(|keys| keys.lease(Duration::ZERO)), "lease"),
         (stack().idempotency(|keys| keys.policy(KeyPolicy::optional().ttl(Duration::ZERO))), "ttl"),
+        (stack().idempotency(|keys| keys.policy(KeyPolicy::optional().header("a b"))), "header"),
         (
             stack().idempotency(|keys| {
                 keys.policy(KeyPolicy::optional().status(Reason::KeyReused, http::StatusCode::OK))
