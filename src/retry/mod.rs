@@ -9,6 +9,8 @@ mod peek;
 mod policy;
 mod recording;
 mod service;
+#[cfg(test)]
+mod tests;
 
 use std::marker::PhantomData;
 use std::sync::Arc;

@@ -80,7 +80,7 @@ pub(crate) fn grpc_timeout(left: Duration) -> HeaderValue {
 }
 
 #[cfg(test)]
-pub(super) mod tests {
+pub(crate) mod tests {
     use super::*;
 
     /// Fri, 15 Jan 2027 08:00:00 GMT.

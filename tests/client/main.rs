@@ -3,6 +3,7 @@
 mod bodies;
 mod contracts;
 mod declared;
+mod edges;
 mod gateway;
 mod grpc;
 mod keys;

@@ -162,3 +162,25 @@ async fn a_handler_that_runs_on_without_its_caller_has_no_deadline() {
     rig.pass(secs(2)).await;
     assert_eq!(reports.try_recv(), Ok(None));
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_headers_describe_the_tightest_limit_wherever_it_was_declared() {
+    for units in [[3, 9], [9, 3]] {
+        let rig = Rig::default();
+        let [first, second] = units.map(|n| Limit::new(n.to_string(), Quota::per_minute(n)));
+        let reply = call("GET /").to(&rig.app(rig.stack().limit(first).limit(second))).await;
+        assert_eq!((reply.number("x-ratelimit-limit"), reply.remaining()), (3, 2));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_policy_can_refuse_with_400_and_compare_json() {
+    let rig = Rig::default();
+    let policy = KeyPolicy::optional()
+        .fingerprint(idempotency::server::Fingerprint::json())
+        .status(Reason::KeyReused, http::StatusCode::BAD_REQUEST);
+    let app = rig.app(rig.stack().idempotency(|keys| keys.policy(policy)));
+    for (body, status) in [("[1]", 200), ("[ 1 ]", 200), ("[2]", 400)] {
+        assert_eq!(keyed("effect").body(body).to(&app).await.status, status);
+    }
+}
