@@ -4,6 +4,8 @@ mod background;
 mod durable;
 mod scope;
 mod stage;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::sync::{Arc, LazyLock};
