@@ -303,14 +303,11 @@ impl Remote {
         *self.fault.lock() = fault;
     }
 
-    fn send<T: Send>(
+    fn send<T: Send + 'static>(
         &self,
         what: impl Debug,
         operation: impl FnOnce(MemoryStore) -> StoreFuture<T> + Send + 'static,
-    ) -> StoreFuture<T>
-    where
-        T: 'static,
-    {
+    ) -> StoreFuture<T> {
         self.log.lock().push(format!("{what:?}"));
         let (store, fault) = (self.store.clone(), *self.fault.lock());
         if fault == Fault::LosesOneReply {

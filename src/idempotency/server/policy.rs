@@ -31,7 +31,7 @@ pub struct KeyPolicy {
     pub(super) waits: bool,
     header: Result<HeaderName, ConfigError>,
     grammar: Option<Arc<dyn Fn(&str) -> bool + Send + Sync>>,
-    pub(super) binds: fn(StatusCode) -> bool,
+    pub(super) binds: Arc<dyn Fn(StatusCode) -> bool + Send + Sync>,
     statuses: Vec<(Reason, StatusCode)>,
     pub(super) ttl: Duration,
     marker: Marker,
@@ -63,7 +63,7 @@ impl KeyPolicy {
             waits: false,
             header: Ok(wire::IDEMPOTENCY_KEY),
             grammar: None,
-            binds: |status| !matches!(status.as_u16(), 401 | 403 | 429),
+            binds: Arc::new(|status| !matches!(status.as_u16(), 401 | 403 | 429)),
             statuses: Vec::new(),
             ttl: Duration::from_hours(24),
             marker: Marker::Status(wire::IDEMPOTENCY_STATUS),
@@ -99,8 +99,8 @@ impl KeyPolicy {
     /// 403 and 429. A gRPC status is judged by its HTTP equivalent.
     ///
     /// A handler that has called [`Work::commit`](crate::Work::commit) binds its key regardless.
-    pub fn binds(self, binds: fn(StatusCode) -> bool) -> Self {
-        Self { binds, ..self }
+    pub fn binds(self, binds: impl Fn(StatusCode) -> bool + Send + Sync + 'static) -> Self {
+        Self { binds: Arc::new(binds), ..self }
     }
 
     /// Answers one kind of refusal with another status.
