@@ -25,6 +25,8 @@ const SHARDS: usize = 1024;
 const SWEEP_STEP: u64 = 10_000;
 /// The entries that one operation may visit while sweeps are behind.
 const SWEEP_BATCH: usize = 1024;
+/// The records that one operation may free. Each costs about a microsecond.
+const SWEEP_RECORDS: usize = 256;
 
 /// The default store. It holds until the process ends, and is shared by its clones.
 ///
@@ -161,9 +163,14 @@ impl Inner {
         let Some(mut shard) = self.next_shard.try_lock() else { return };
         let mut due =
             self.next_sweep.load(Relaxed).max(now.saturating_sub(SWEEP_STEP * SHARDS as u64));
-        let mut visited = 0;
+        let (mut visited, mut allowance) = (0, SWEEP_RECORDS);
         while due <= now && visited < SWEEP_BATCH {
-            visited += self.windows.sweep(*shard, now) + self.records.sweep(*shard, now);
+            visited +=
+                self.windows.sweep(*shard, now) + self.records.sweep(*shard, now, &mut allowance);
+            if allowance == 0 {
+                // The next operation goes on with this shard.
+                break;
+            }
             *shard = (*shard + 1) % SHARDS;
             due += SWEEP_STEP;
         }

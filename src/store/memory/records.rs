@@ -164,12 +164,14 @@ impl Records {
         true
     }
 
-    /// Drops one shard's expired records, and returns how many it visited.
-    pub(super) fn sweep(&self, shard: usize, now: u64) -> usize {
+    /// Drops one shard's expired records, as far as `allowance` goes, and takes them off it. Returns
+    /// how many it visited.
+    pub(super) fn sweep(&self, shard: usize, now: u64, allowance: &mut usize) -> usize {
         let mut table = self.rows[shard].lock();
         let visited = table.len();
-        for slot in table.extract_if(|slot| slot.expires <= now) {
+        for slot in table.extract_if(|slot| slot.expires <= now).take(*allowance) {
             self.account(slot.row.key.caller, slot.size(), 0);
+            *allowance -= 1;
         }
         if table.len() <= table.capacity() / 4 {
             table.shrink_to_fit(|slot| slot.hash);
