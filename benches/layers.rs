@@ -1,7 +1,7 @@
 //! What each layer adds to a bare service, and what its unavoidable parts cost.
 //!
 //! `cargo bench --bench layers [NAME]`. It builds with tokio's `test-util`, which slows the clock a
-//! little, so the figures in the docs come from `benches/versus`.
+//! little, so the comparisons with peers are in `benches/versus`.
 
 #[path = "common/timing.rs"]
 mod timing;
