@@ -23,6 +23,7 @@ pages! {
     testing = "testing.md",
     migrating = "migrating.md",
     guarantees = "guarantees.md",
+    performance = "performance.md",
 }
 
 #[cfg(doctest)]
