@@ -94,7 +94,8 @@ impl<T> Durable<T> {
     fn link(&mut self, outer: &mut Scope) {
         let is_ours = |stage: &Stage| stage.admits(self.scope.is_under_key);
         let stage = outer.stage.clone().filter(is_ours);
-        let stage = stage.unwrap_or_else(|| Stage::new(self.scope.is_under_key));
+        let stage =
+            stage.unwrap_or_else(|| Stage::new(self.scope.is_under_key, outer.stage.clone()));
         if self.is_marked {
             stage.mark();
         }

@@ -18,6 +18,8 @@ struct State {
     /// The handler says that nothing happened, and has not committed since.
     is_void: bool,
     is_secret: bool,
+    /// The stage of a layer further out that did not share it, and may store the same response.
+    outer: Option<Stage>,
     /// The handler marks the commit point itself.
     is_marked: bool,
     /// An idempotency layer has taken this stage for a keyed request.
@@ -69,8 +71,8 @@ pub(crate) enum Expiry {
 }
 
 impl Stage {
-    pub(super) fn new(is_keyed: bool) -> Self {
-        Self(Arc::new(Mutex::new(State { is_keyed, ..State::default() })))
+    pub(super) fn new(is_keyed: bool, outer: Option<Self>) -> Self {
+        Self(Arc::new(Mutex::new(State { is_keyed, outer, ..State::default() })))
     }
 
     pub(crate) fn mark(&self) {
@@ -203,7 +205,9 @@ impl Stage {
     }
 
     pub(super) fn keep_secret(&self) {
-        self.0.lock().is_secret = true;
+        let mut state = self.0.lock();
+        state.is_secret = true;
+        state.outer.iter().for_each(Self::keep_secret);
     }
 
     pub(crate) fn kept(&self) -> Keep {

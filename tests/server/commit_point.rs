@@ -418,3 +418,13 @@ async fn a_marked_route_that_a_handler_calls_in_process_cannot_free_that_handler
         assert_eq!((repeat.header("idempotency-status"), rig.effects()), (Some("replayed"), 1));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_secret_stays_out_of_the_store_when_only_an_inner_layer_marks_the_route() {
+    let rig = Rig::default();
+    let inner =
+        TimeoutLayer::server().clock(rig.clock.clone()).handler_commits("/").build().unwrap();
+    let app = rig.handler().layer(inner).layer(rig.stack().build().unwrap());
+    assert_eq!(keyed("commit effect secret").to(&app).await.gist(), "200 1 created");
+    assert_eq!(keyed("effect").to(&app).await.gist(), "409 idempotency_response_not_stored");
+}
