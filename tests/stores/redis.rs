@@ -99,6 +99,22 @@ async fn by_default_one_caller_gets_a_quarter_of_the_memory() {
 }
 
 #[tokio::test]
+async fn a_server_that_is_filling_up_is_warned_of_before_it_refuses() {
+    let (redis, log) =
+        (Redis::start("maxmemory 16mb").await, tempfile::NamedTempFile::new().unwrap());
+    // For the whole process, as other threads would otherwise cache that nobody listens.
+    tracing_subscriber::fmt().with_writer(log.reopen().unwrap()).init();
+    tracing::callsite::rebuild_interest_cache();
+    let store = redis.store().await;
+    while !std::fs::read_to_string(&log).unwrap().contains("60% of its `maxmemory`") {
+        let claim = claim();
+        assert_eq!(store.claim(&claim).await.unwrap(), None);
+        store.update(&claim, Change::Finish(saved(1 << 18))).await.unwrap();
+    }
+    assert_eq!(store.claim(&claim()).await.unwrap(), None);
+}
+
+#[tokio::test]
 async fn a_server_that_evicts_is_refused_for_keys() {
     let settings = "maxmemory-policy volatile-lru\nrename-command CONFIG HIDDEN";
     let redis = Redis::start(settings).await;

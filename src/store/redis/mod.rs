@@ -15,6 +15,7 @@ use self::windows::{Charges, Windows};
 use super::remote::{Turns, check_share};
 use super::{Change, Charge, Claim, Id, Key, Record, Standings, Store, StoreError, StoreFuture};
 use crate::config::{ConfigError, opaque_debug};
+use crate::observe::Warning;
 
 /// A store in Redis or Valkey: one server, a primary watched by Sentinel, or a cluster.
 ///
@@ -50,6 +51,7 @@ struct Keyspace {
     servers: Servers,
     prefix: String,
     max_caller_bytes: Option<u64>,
+    filling: Warning,
 }
 
 /// Sets up a [`RedisStore`].
@@ -162,7 +164,8 @@ impl RedisStoreBuilder {
         if has_nodes && !is_cluster {
             return wrong("node", "is for a cluster, and this server is not part of one");
         }
-        let keyspace = Arc::new(Keyspace { servers, prefix, max_caller_bytes });
+        let keyspace =
+            Arc::new(Keyspace { servers, prefix, max_caller_bytes, filling: Warning::default() });
         if !is_limits_only {
             keyspace.check().await?;
         }

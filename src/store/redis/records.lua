@@ -128,7 +128,7 @@ if operation == 'claim' then
     return { 'full' }
   end
   hold(now + lease)
-  return { 'free' }
+  return { used > max * 0.6 and 'filling' or 'free' }
 end
 
 if not is_owner then

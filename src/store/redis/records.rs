@@ -7,6 +7,7 @@ use redis::Cmd;
 
 use super::servers::Script;
 use super::{Keyspace, tag};
+use crate::clock::Time;
 use crate::config::ConfigError;
 use crate::store::remote::{OVERHEAD, Wanted, micros, unreadable};
 use crate::store::{Change, Claim, Id, Key, Progress, Record, Saved, StoreError};
@@ -85,6 +86,12 @@ impl Keyspace {
         };
         let reply: Reply = self.servers.run(tag(key.caller), &SCRIPT, arguments, waiter).await?;
         match &reply[..] {
+            [word] if word == b"filling" => {
+                let message =
+                    "Redis holds over 60% of its `maxmemory`, and refuses new keys from 87%";
+                self.filling.raise(&Time::default(), message);
+                Ok(vec![b"free".into()])
+            }
             [word] if word == b"full" => Err(StoreError::full()),
             [word] if word == b"unreadable" => Err(unreadable("record")),
             [word, policy] if word == b"evicts" => Err(StoreError::new(ConfigError::new(
