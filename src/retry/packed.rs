@@ -75,8 +75,7 @@ impl Packed {
         while let [name_len, value_len, is_sensitive, after @ ..] = packed {
             let (name, after) = after.split_at((*name_len).into());
             let (value, after) = after.split_at((*value_len).into());
-            // HTTP/2 allows a quote in a name, and only `from_lowercase` does too.
-            let name = HeaderName::from_lowercase(name).or_else(|_| HeaderName::from_bytes(name));
+            let name = HeaderName::from_bytes(name);
             if let (Ok(name), Ok(mut value)) = (name, HeaderValue::from_bytes(value)) {
                 value.set_sensitive(*is_sensitive == 1);
                 parts.headers.append(name, value);
