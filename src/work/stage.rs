@@ -28,6 +28,8 @@ struct State {
     has_started: bool,
     /// Nobody is waiting for the response any more.
     is_detached: bool,
+    /// A timeout inside the idempotency layer has dropped the handler, and is rendering its answer.
+    is_rendering: bool,
     /// The key may be free again, so a task that outlives the handler must not commit.
     is_sealed: bool,
     /// The key, from just before the store is asked for it until it is settled.
@@ -182,6 +184,16 @@ impl Stage {
 
     pub(crate) fn is_cancelled(&self) -> bool {
         self.0.lock().phase == Phase::Cancelled
+    }
+
+    pub(crate) fn start_rendering(&self) {
+        self.0.lock().is_rendering = true;
+    }
+
+    /// Whether the request is cancelled, and no answer is to come from further in.
+    pub(crate) fn is_cut_off(&self) -> bool {
+        let state = self.0.lock();
+        state.phase == Phase::Cancelled && !state.is_rendering
     }
 
     pub(crate) fn is_committed(&self) -> bool {

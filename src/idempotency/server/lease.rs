@@ -95,7 +95,7 @@ impl Lease {
     ) -> Result<F::Output, Cut> {
         let mut renewals = pin!(None);
         poll_fn(|cx| {
-            if self.stage.is_cancelled() {
+            if self.stage.is_cut_off() {
                 return Poll::Ready(Err(Cut::Cancelled));
             }
             if let Poll::Ready(output) = work.as_mut().poll(cx) {

@@ -215,6 +215,9 @@ impl<F: Future> Timed<F> {
         match mem::take(this.responder).now(this.excuse.refusal(outcome)) {
             Ok(response) => Poll::Ready(response),
             Err(mut rendering) => {
+                if let Some(stage) = stage.filter(|_| is_under_key) {
+                    stage.start_rendering();
+                }
                 let poll = rendering.as_mut().poll(cx);
                 *this.phase = Phase::Rendering(rendering);
                 poll
