@@ -1,6 +1,7 @@
 //! The exact bounds of decisions that the other tests pass through only in the middle.
 
 use axum::Router;
+use futures_util::FutureExt;
 use tower_steady::store::*;
 use tower_steady::*;
 
@@ -183,4 +184,79 @@ async fn a_policy_can_refuse_with_400_and_compare_json() {
     for (body, status) in [("[1]", 200), ("[ 1 ]", 200), ("[2]", 400)] {
         assert_eq!(keyed("effect").body(body).to(&app).await.status, status);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_duplicate_whose_caller_leaves_while_the_store_answers_stops_waiting() {
+    for is_in_line in [false, true] {
+        let rig = Rig::default();
+        let (store, policy) = (Remote::new(&rig), KeyPolicy::optional().wait_for_first());
+        let app = rig.app(rig.stack().store(store.clone()).idempotency(|keys| keys.policy(policy)));
+        let first = keyed("1s nothing 503").start(&app);
+        idle().await;
+        let mut duplicate = Box::pin(tower::ServiceExt::oneshot(app, keyed("effect").0));
+        if is_in_line {
+            tokio::time::timeout(millis(1), &mut duplicate).await.unwrap_err();
+            rig.clock.advance(millis(500));
+        }
+        store.log.lock().clear();
+        assert!(duplicate.now_or_never().is_none());
+        assert_eq!(store.log.lock().len(), 1, "a claim is on its way");
+        rig.pass(secs(5)).await;
+        assert_eq!((first.await.unwrap().status, rig.effects()), (503, 0), "{is_in_line}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_layer_between_a_timeout_and_the_keys_sees_a_cancelled_request_as_timed_out() {
+    let (rig, (report, mut reports)) = (Rig::default(), tokio::sync::mpsc::unbounded_channel());
+    let keys = IdempotencyLayer::server(caller()).clock(rig.clock.clone());
+    let timeout = TimeoutLayer::server().clock(rig.clock.clone()).policy(secs(5));
+    let log = tower::util::MapResponseLayer::new(move |response: axum::response::Response| {
+        report.send(response.status().as_u16()).unwrap();
+        response
+    });
+    let app = rig.handler().layer(keys.build().unwrap()).layer(log);
+    let app = app.layer(timeout.handler_commits("/").build().unwrap());
+    let reply = keyed("100s commit effect").start(&app);
+    rig.pass(secs(5)).await;
+    assert_eq!((reply.await.unwrap().status, reports.try_recv()), (408, Ok(408)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_timeout_inside_the_keys_answers_through_a_renderer_that_takes_time() {
+    let rig = Rig::default();
+    let renderer = Renderer::with_request(async |refusal, _| {
+        tokio::task::yield_now().await;
+        refusal.json(serde_json::json!("ours"))
+    });
+    let keys = IdempotencyLayer::server(caller()).clock(rig.clock.clone()).handler_commits("/");
+    let timeout = TimeoutLayer::server().clock(rig.clock.clone()).policy(secs(5));
+    let app = rig.handler().layer(timeout.renderer(renderer).build().unwrap());
+    let app = app.layer(keys.build().unwrap());
+    let reply = keyed("100s commit effect").start(&app);
+    rig.pass(secs(5)).await;
+    let reply = reply.await.unwrap();
+    assert_eq!((reply.status, &reply.body[..]), (408, &b"\"ours\""[..]));
+    assert_eq!(keyed("commit effect").to(&app).await.gist(), "200 1 created");
+}
+
+#[cfg(feature = "metrics")]
+#[tokio::test(start_paused = true)]
+async fn only_a_shadow_limit_that_is_used_up_reports_a_shadow_refusal() {
+    use metrics_util::debugging::{DebugValue, DebuggingRecorder};
+
+    let (rig, recorder) = (Rig::default(), DebuggingRecorder::new());
+    let _recording = metrics::set_default_local_recorder(&recorder);
+    let limit = |name, units| Limit::new(name, Quota::per_minute(units));
+    let stack = rig.stack().limit(limit("tight", 1).shadow()).limit(limit("loose", 9).shadow());
+    let app = rig.app(stack.limit(limit("api", 2)));
+    assert_eq!(admitted(&app, 3, |_| call("GET /")).await, 2);
+    let series = recorder.snapshotter().snapshot().into_vec();
+    let reported: Vec<_> = series
+        .iter()
+        .filter(|(key, ..)| key.key().name() == "tower_steady_shadow_refusals_total")
+        .map(|(key, .., count)| (key.key().labels().next().unwrap().value(), count))
+        .collect();
+    assert_eq!(reported, [("tight", &DebugValue::Counter(2))]);
 }

@@ -183,3 +183,32 @@ impl Records {
         visited
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn expired_records_and_their_callers_leave_no_memory_behind() {
+        let (records, second) = (Records::new(1 << 20, 1 << 20), Duration::from_secs(1));
+        for n in 0..1000u128 {
+            let id = Id(n.to_le_bytes());
+            let key = Key { caller: id, id };
+            let claim = Claim {
+                key,
+                fingerprint: id,
+                token: 1,
+                committed: false,
+                lease: second,
+                ttl: second,
+            };
+            assert_eq!(records.claim(&claim, 0).unwrap(), None);
+        }
+        // Twice, as a caller's share may lie in an earlier shard than its record.
+        for shard in (0..2).flat_map(|_| 0..records.rows.len()) {
+            records.sweep(shard, after(0, second), &mut 1000);
+        }
+        assert!(records.rows.iter().all(|rows| rows.lock().capacity() == 0));
+        assert!(records.shares.iter().all(|shares| shares.lock().capacity() == 0));
+    }
+}
