@@ -35,6 +35,7 @@ impl<'a> Head<'a> {
         self.uri.path()
     }
 
+    #[inline(never)]
     pub(crate) fn to_parts(self) -> Parts {
         let (mut parts, ()) = Request::new(()).into_parts();
         parts.method = self.method.clone();

@@ -78,7 +78,7 @@ struct Rule {
 
 impl<T> Table<T> {
     /// `None` if the request is exempt, or if nothing matches and there is no default.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find(&self, request: Head<'_>) -> Option<&T> {
         if self.rules.is_empty() {
             return self.default.as_ref();
@@ -86,6 +86,7 @@ impl<T> Table<T> {
         self.rule(request).map_or(&self.default, |rule| &self.policies[rule.policy]).as_ref()
     }
 
+    #[inline(never)]
     fn rule(&self, request: Head<'_>) -> Option<&Rule> {
         let query = LazyCell::new(|| request.query().collect());
         let accepts = |rule: &Rule| {

@@ -117,11 +117,13 @@ impl LimitHeaders {
         tally: Tally<'_>,
         refusal: Option<&Refusal>,
         time: &Time,
-    ) -> Report {
+        report: &mut Report,
+    ) {
         let is_due = |when| when == When::Always || (when == When::Refused && refusal.is_some());
-        let mut report =
-            Report { ietf: is_due(self.ietf).then(|| ietf(tally)).flatten(), ..Report::default() };
-        let Some(tightest) = tally.tightest() else { return report };
+        if is_due(self.ietf) {
+            report.ietf = ietf(tally);
+        }
+        let Some(tightest) = tally.tightest() else { return };
         if is_due(self.counts) {
             let named = tally.windowed().next().filter(|_| self.first_limit).unwrap_or(tightest);
             let remaining = tally.windowed().map(|row| row.standing.remaining).min().unwrap_or(0);
@@ -131,7 +133,7 @@ impl LimitHeaders {
         let Some(reset) =
             refusal.map_or(Some(tightest.standing.reset), |refusal| refusal.retry_after)
         else {
-            return report;
+            return;
         };
         match self.format {
             _ if !is_due(self.reset) => {}
@@ -145,7 +147,6 @@ impl LimitHeaders {
         if report.has_delta || report.has_retry_after {
             report.countdown = Some((time.clone(), time.after(reset)));
         }
-        report
     }
 }
 

@@ -120,7 +120,7 @@ impl Server {
         };
         let tally = Tally { limits: &rule.limits, charges: &charges, standings };
         let refusal = tally.refusal();
-        *report = self.report(tally, refusal.as_ref());
+        self.headers.report(tally, refusal.as_ref(), &self.counter.shared.time, report);
         refusal.map_or(Decision::Admit, Decision::Refuse)
     }
 
@@ -153,9 +153,10 @@ impl Server {
         Ok(())
     }
 
-    #[inline]
     fn report(&self, tally: Tally<'_>, refusal: Option<&Refusal>) -> Report {
-        self.headers.report(tally, refusal, &self.counter.shared.time)
+        let mut report = Report::default();
+        self.headers.report(tally, refusal, &self.counter.shared.time, &mut report);
+        report
     }
 
     #[inline(never)]
