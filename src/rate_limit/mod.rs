@@ -2,6 +2,7 @@
 
 pub mod client;
 mod counter;
+mod holding;
 mod limit;
 pub mod server;
 

@@ -100,7 +100,7 @@ impl TimeoutLayer<Client> {
     /// Ends a call that takes too long with a [`CallError`].
     ///
     /// The deadline is the earliest of the policy's, the request's `grpc-timeout`, and that of the
-    /// handler which makes the call. A gRPC request passes it on.
+    /// handler which makes the call, if its timeout would cancel it. A gRPC request passes it on.
     ///
     /// ```
     /// use std::time::Duration;

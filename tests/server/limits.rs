@@ -420,3 +420,15 @@ fn a_wrong_set_up_names_its_setting() {
             .starts_with("max_limit_bytes")
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_response_that_was_read_to_its_end_frees_its_place_though_it_is_kept() {
+    let limit = Limit::in_flight("slow", 1);
+    let layer = RateLimitLayer::server(caller()).limit(limit.clone()).build().unwrap();
+    let meter = layer.meter(&limit, "me.1").unwrap();
+    let app = once(http::Response::new("done".into())).layer(layer);
+    let mut body = app.oneshot(call("GET /").0).await.unwrap().into_body();
+    assert_eq!(meter.read().await.unwrap().remaining, 0);
+    while http_body_util::BodyExt::frame(&mut body).await.is_some() {}
+    assert_eq!(meter.read().await.unwrap().remaining, 1);
+}

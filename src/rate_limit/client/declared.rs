@@ -3,23 +3,20 @@
 //! A server counts a request when it arrives, which is some time between our sending it and its
 //! answer. So a unit is taken before sending, and moved to the present until the answer has come.
 
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Waker};
 use std::time::Duration;
 
-use bytes::Bytes;
 use http::response;
-use http_body::{Frame, SizeHint};
 use smallvec::SmallVec;
 use tokio::sync::Notify;
 
 use super::gauge::Block;
 use crate::body::Body;
 use crate::call::{CallError, Kind};
-use crate::config::BoxError;
 use crate::quota::{Action, Algorithm, Quota};
 use crate::rate_limit::counter::{Book, Counter, Outage};
+use crate::rate_limit::holding;
 use crate::rate_limit::limit::{After, Limit};
 use crate::store::{Charge, Id, Standings, StoreFuture};
 
@@ -239,7 +236,7 @@ impl Held {
 
     /// Keeps the places until `body` ends, fails or is dropped.
     pub(super) fn until_end_of(self, body: Body) -> Body {
-        Body::new(Holding { body, places: Some(self) })
+        holding::hold(self, body)
     }
 }
 
@@ -253,34 +250,5 @@ impl Drop for Held {
             () if unit.is_place() => Some(0),
             () => (unit.is_window() && is_moving).then_some(unit.cost),
         });
-    }
-}
-
-struct Holding {
-    body: Body,
-    places: Option<Held>,
-}
-
-impl http_body::Body for Holding {
-    type Data = Bytes;
-    type Error = BoxError;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
-        if !matches!(&frame, Some(Ok(frame)) if frame.is_data()) || self.body.is_end_stream() {
-            self.places = None;
-        }
-        Poll::Ready(frame)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
     }
 }

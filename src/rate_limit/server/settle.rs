@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use http::response;
-use http_body_util::BodyExt;
 
 use super::Rule;
 use super::service::Charges;
 use super::verdict::{Row, Tally};
 use crate::body::{Body, HttpBody};
 use crate::rate_limit::counter::{Book, Counter};
+use crate::rate_limit::holding;
 use crate::rate_limit::limit::After;
 use crate::store::{Action, Charge, Standings, StoreFuture};
 
@@ -71,14 +71,11 @@ impl Counted {
         true
     }
 
-    /// Keeps any places in flight for as long as `body` lives.
+    /// Keeps any places in flight until `body` ends, fails or is dropped.
     pub(super) fn hold<B: HttpBody>(counted: Option<Self>, body: B) -> Body<B> {
         match counted.filter(|counted| counted.places().next().is_some() && !body.is_end_stream()) {
             None => Body::inner(body),
-            Some(counted) => Body::boxed(body.map_err(move |error| {
-                let _held = &counted;
-                error
-            })),
+            Some(counted) => holding::hold(counted, body),
         }
     }
 
