@@ -124,7 +124,7 @@ async fn floors() {
     let (store, large) = (MemoryStore::new(), payload(64 * 1024));
     row("floor-clock", before(|_| _ = black_box(Instant::now()))).await;
     let digest = move |request: &Request<Body>| {
-        black_box(store.digest(request.headers()[API_KEY].as_bytes()));
+        black_box(store.digest(&[request.headers()[API_KEY].as_bytes()]));
     };
     row("floor-caller-digest", before(digest)).await;
     row("floor-hash-64k", before(move |_| _ = black_box(XxHash3_128::oneshot(&large)))).await;

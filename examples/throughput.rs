@@ -64,7 +64,7 @@ where
 
 /// One request in a sliding window that admits them all.
 async fn decide(store: Shared, callers: u32) -> Result<(), StoreError> {
-    let caller = store.digest(&fastrand::u32(..callers).to_be_bytes());
+    let caller = store.digest(&[&fastrand::u32(..callers).to_be_bytes()]);
     let (limit, quota) = (callers.into(), Quota::new(u32::MAX, MINUTE));
     store.charge(&[Charge { caller, limit, quota, action: Action::Take(1) }]).await.map(drop)
 }
@@ -72,8 +72,8 @@ async fn decide(store: Shared, callers: u32) -> Result<(), StoreError> {
 /// Claims a new key and stores a response of 1 KiB.
 async fn run_once(store: Shared) -> Result<(), StoreError> {
     let token = fastrand::u64(..);
-    let id = store.digest(&token.to_be_bytes());
-    let key = Key { caller: store.digest(&(token % 10_000).to_be_bytes()), id };
+    let id = store.digest(&[&token.to_be_bytes()]);
+    let key = Key { caller: store.digest(&[&(token % 10_000).to_be_bytes()]), id };
     let claim = Claim { key, fingerprint: id, token, committed: true, lease: MINUTE, ttl: MINUTE };
     store.claim(&claim).await?;
     let saved = Saved { head: vec![1; 24].into(), body: vec![0; 1000].into() };

@@ -6,6 +6,12 @@ use http::HeaderName;
 pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub(crate) type BoxFuture<T> = std::pin::Pin<Box<dyn Future<Output = T> + Send>>;
 
+/// Boxes a large value. Allocating first lets it be built in place instead of copied.
+#[inline(always)]
+pub(crate) fn boxed<T>(make: impl FnOnce() -> T) -> Box<T> {
+    Box::write(Box::new_uninit(), make())
+}
+
 /// A wrong set-up, found when a layer is built. The message names the setting.
 #[derive(Clone, PartialEq, Eq)]
 pub struct ConfigError(String);

@@ -6,6 +6,7 @@ use http::{Extensions, HeaderMap, Method, Request, Uri};
 use percent_encoding::percent_decode_str;
 
 /// A read-only view of a request without its body, as your closures see it.
+// Inside the crate it goes by reference: copying one that was just written stalls the processor.
 #[derive(Clone, Copy)]
 #[non_exhaustive]
 pub struct Head<'a> {
@@ -22,12 +23,12 @@ pub struct Head<'a> {
 impl<'a> Head<'a> {
     /// The decoded names and values of the query, in order. They stay bytes, so that two invalid
     /// escapes do not become the same replacement character.
-    pub(crate) fn query(self) -> impl Iterator<Item = (Cow<'a, [u8]>, Cow<'a, [u8]>)> {
+    pub(crate) fn query(&self) -> impl Iterator<Item = (Cow<'a, [u8]>, Cow<'a, [u8]>)> + use<'a> {
         query_pairs(self.uri.query().unwrap_or(""))
     }
 
     /// The path as it arrived, before a nested router stripped its prefix.
-    pub(crate) fn full_path(self) -> &'a str {
+    pub(crate) fn full_path(&self) -> &'a str {
         #[cfg(feature = "axum")]
         if let Some(original) = self.extensions.get::<axum::extract::OriginalUri>() {
             return original.path();
@@ -36,7 +37,7 @@ impl<'a> Head<'a> {
     }
 
     #[inline(never)]
-    pub(crate) fn to_parts(self) -> Parts {
+    pub(crate) fn to_parts(&self) -> Parts {
         let (mut parts, ()) = Request::new(()).into_parts();
         parts.method = self.method.clone();
         parts.uri = self.uri.clone();

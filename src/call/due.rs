@@ -22,7 +22,7 @@ impl Due {
 
     /// The earliest of an outer layer's deadline, the request's `grpc-timeout`, and the deadline of
     /// the handler that is making the call.
-    pub(crate) fn of(request: Head<'_>, time: &Time) -> Option<Self> {
+    pub(crate) fn of(request: &Head<'_>, time: &Time) -> Option<Self> {
         let outer = request.extensions.get::<Self>().map(Self::left);
         let limits = [outer, grpc::timeout(request.headers), Work::current().time_to_live()];
         limits.into_iter().flatten().min().map(|limit| Self::after(time, limit))

@@ -5,10 +5,9 @@ use http::HeaderName;
 use http::header::FORWARDED;
 use ipnet::IpNet;
 
-use super::Name;
 use crate::config::ConfigError;
 use crate::head::Head;
-use crate::refusal::{Reason, Refusal};
+use crate::refusal::Reason;
 use crate::wire::forwarded;
 
 /// The proxies whose word on the client's address is trusted.
@@ -81,7 +80,7 @@ impl Proxies {
     }
 }
 
-pub(super) fn client(request: Head<'_>, proxies: Option<&Proxies>) -> Result<IpAddr, Refusal> {
+pub(super) fn client(request: &Head<'_>, proxies: Option<&Proxies>) -> Result<IpAddr, Reason> {
     let mut client = peer(request).map(|peer| peer.ip());
     if let Some(proxies) = proxies {
         for (distance, hop) in forwarded::hops(request.headers, &proxies.header).enumerate() {
@@ -91,10 +90,10 @@ pub(super) fn client(request: Head<'_>, proxies: Option<&Proxies>) -> Result<IpA
             client = hop;
         }
     }
-    client.ok_or_else(|| Reason::PeerAddressMissing.into())
+    client.ok_or(Reason::PeerAddressMissing)
 }
 
-fn peer(request: Head<'_>) -> Option<SocketAddr> {
+fn peer(request: &Head<'_>) -> Option<SocketAddr> {
     #[cfg(feature = "axum")]
     if let Some(info) = request.extensions.get::<axum::extract::ConnectInfo<SocketAddr>>() {
         return Some(info.0);
@@ -106,9 +105,11 @@ fn peer(request: Head<'_>) -> Option<SocketAddr> {
     request.extensions.get().copied()
 }
 
-pub(super) fn write(address: IpAddr, name: &mut Name) {
+/// The bytes that name an address, and how many of them count.
+#[inline]
+pub(super) fn name(address: IpAddr) -> ([u8; 8], usize) {
     match address.to_canonical() {
-        IpAddr::V4(address) => name.extend_from_slice(&address.octets()),
-        IpAddr::V6(address) => name.extend_from_slice(&address.octets()[..8]),
+        IpAddr::V4(address) => ((u64::from(address.to_bits()) << 32).to_be_bytes(), 4),
+        IpAddr::V6(address) => (((address.to_bits() >> 64) as u64).to_be_bytes(), 8),
     }
 }

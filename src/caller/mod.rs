@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 pub use self::address::Proxies;
 use crate::config::{ConfigError, header_name, opaque_debug};
 use crate::head::Head;
-use crate::refusal::{Reason, Refusal};
+use crate::refusal::Reason;
 use crate::wire::forwarded;
 
 /// How to tell whose request this is: for counting it, and for scoping its idempotency key.
@@ -40,13 +40,16 @@ pub struct Caller(Result<Vec<Source>, ConfigError>);
 enum Source {
     Header(HeaderName),
     Bearer,
-    Custom(Arc<dyn Fn(Head<'_>, &mut Name) -> Option<()> + Send + Sync>),
+    Custom(Arc<dyn Fn(Head<'_>, &mut Text) -> Option<()> + Send + Sync>),
     Address(Option<Proxies>),
     Everyone,
 }
 
 /// A caller's name, after a byte for its kind, so that no header can pose as an account or address.
-pub(crate) type Name = SmallVec<[u8; 128]>;
+pub(crate) type Name<'a> = [&'a [u8]; 2];
+
+/// Room for a name that is not in the request as it stands.
+type Text = SmallVec<[u8; 128]>;
 
 const CREDENTIAL: u8 = 0;
 const CUSTOM: u8 = 1;
@@ -78,7 +81,7 @@ impl Caller {
         Self::custom(move |request, text| write!(text, "{}", name(request)?).ok())
     }
 
-    fn custom(write: impl Fn(Head<'_>, &mut Name) -> Option<()> + Send + Sync + 'static) -> Self {
+    fn custom(write: impl Fn(Head<'_>, &mut Text) -> Option<()> + Send + Sync + 'static) -> Self {
         Self(Ok(vec![Source::Custom(Arc::new(write))]))
     }
 
@@ -113,52 +116,54 @@ impl Caller {
         self.0.as_deref().unwrap_or_default()
     }
 
-    /// Replaces `name` with that of the request's caller.
+    /// Hands the name of the request's caller to `read`.
     #[inline(always)]
-    pub(crate) fn identify(&self, request: Head<'_>, name: &mut Name) -> Result<(), Refusal> {
+    pub(crate) fn identify<T>(
+        &self,
+        request: &Head<'_>,
+        read: impl FnOnce(&Name<'_>) -> T,
+    ) -> Result<T, Reason> {
+        let mut text = Text::new();
         for source in self.sources() {
-            name.clear();
-            name.push(source.kind());
-            let found = match source {
+            let name = match source {
                 Source::Header(header) => {
-                    request.headers.get(header).and_then(|value| append(name, value.as_bytes()))
+                    request.headers.get(header).and_then(|value| credential(value.as_bytes()))
                 }
-                Source::Bearer => bearer(request).and_then(|token| append(name, token)),
-                Source::Custom(write) => write(request, name),
+                Source::Bearer => bearer(request).and_then(credential),
+                Source::Custom(write) => {
+                    text.clear();
+                    write(*request, &mut text).map(|()| &text[..])
+                }
                 Source::Address(proxies) => {
-                    address::write(address::client(request, proxies.as_ref())?, name);
-                    Some(())
+                    let (octets, len) = address::name(address::client(request, proxies.as_ref())?);
+                    return Ok(read(&[&[ADDRESS], &octets[..len]]));
                 }
-                Source::Everyone => Some(()),
+                Source::Everyone => Some(&[][..]),
             };
-            if found.is_some() {
-                return Ok(());
+            if let Some(name) = name {
+                return Ok(read(&[&[source.kind()], name]));
             }
         }
-        Err(Reason::Unidentified.into())
+        Err(Reason::Unidentified)
     }
 
     /// Whether the request carries a credential or was authenticated.
-    pub(crate) fn is_named(&self, request: Head<'_>) -> bool {
-        let mut name = Name::new();
-        self.identify(request, &mut name).is_ok() && matches!(name[0], CREDENTIAL | CUSTOM)
+    pub(crate) fn is_named(&self, request: &Head<'_>) -> bool {
+        self.identify(request, |[kind, _]| matches!(kind, [CREDENTIAL | CUSTOM])) == Ok(true)
     }
 
-    /// The name of the caller whom an operator calls `text`.
-    pub(crate) fn name_of(&self, text: &[u8]) -> Name {
+    /// The name, in one piece, of the caller whom an operator calls `text`.
+    pub(crate) fn name_of(&self, text: &[u8]) -> Vec<u8> {
         let address = str::from_utf8(text).ok().and_then(forwarded::address);
         let mut kinds = self.sources().iter().map(Source::kind);
-        let mut name = Name::new();
         if let Some(address) = address.filter(|_| kinds.clone().any(|kind| kind == ADDRESS)) {
-            name.push(ADDRESS);
-            address::write(address, &mut name);
-        } else {
-            name.extend(kinds.next());
-            if name[..] != [EVERYONE] {
-                name.extend_from_slice(text);
-            }
+            let (octets, len) = address::name(address);
+            return [&[ADDRESS], &octets[..len]].concat();
         }
-        name
+        match kinds.next() {
+            Some(EVERYONE) => vec![EVERYONE],
+            kind => [kind.as_slice(), text].concat(),
+        }
     }
 }
 
@@ -175,13 +180,12 @@ impl Source {
 }
 
 #[inline]
-fn append(name: &mut Name, credential: &[u8]) -> Option<()> {
-    let credential = credential.trim_ascii();
-    (!credential.is_empty()).then(|| name.extend_from_slice(credential))
+fn credential(text: &[u8]) -> Option<&[u8]> {
+    Some(text.trim_ascii()).filter(|text| !text.is_empty())
 }
 
 /// The scheme is case-insensitive (RFC 9110 §11.1).
-fn bearer(request: Head<'_>) -> Option<&[u8]> {
+fn bearer<'a>(request: &Head<'a>) -> Option<&'a [u8]> {
     let (scheme, token) =
         request.headers.get(AUTHORIZATION)?.as_bytes().trim_ascii().split_at_checked(7)?;
     scheme.eq_ignore_ascii_case(b"bearer ").then_some(token)

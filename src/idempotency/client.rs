@@ -97,7 +97,7 @@ impl Client {
         if let Some(own) = own.filter(|key| !key.as_bytes().trim_ascii().is_empty()) {
             return Some(own.clone());
         }
-        self.routes.find((&*request).into())?;
+        self.routes.find(&(&*request).into())?;
         let key = HeaderValue::try_from(Uuid::new_v4().to_string()).ok()?;
         request.headers_mut().try_insert(&self.header, key.clone()).ok()?;
         Some(key)

@@ -4,7 +4,7 @@ use http::header::FORWARDED;
 use http::{HeaderName, HeaderValue, Request};
 
 use super::input::{Input, quoted};
-use crate::caller::{Caller, Name, Proxies};
+use crate::caller::{Caller, Proxies};
 use crate::wire::forwarded;
 
 const WORDS: &str = "for=|;for=|,for=|host=|;|,| |\"|\\|[|]|:|:80|6.6.6.6|10.0.0.9|::1|unknown|_x";
@@ -44,9 +44,7 @@ pub fn forwarding(data: &[u8]) {
 
     let mut identify = |caller: Caller, peer: IpAddr| {
         request.extensions_mut().insert(SocketAddr::new(peer, 1));
-        let mut name = Name::new();
-        assert!(caller.identify((&request).into(), &mut name).is_ok());
-        name
+        caller.identify(&(&request).into(), |name| name.concat()).unwrap()
     };
     let behind = |proxies: Proxies| {
         Caller::address_behind(if is_structured { proxies.forwarded() } else { proxies })

@@ -27,7 +27,9 @@ pub fn keys(data: &[u8]) {
 
 fn any_key_is_read_or_refused(input: &mut Input<'_>) {
     let policy = KeyPolicy::required();
-    let read = |headers: &HeaderMap| policy.key(headers).map(|key| key.unwrap().into_owned());
+    let read = |headers: &HeaderMap| {
+        policy.key(headers).map(|key| String::from_utf8(key.unwrap().into_owned()).unwrap())
+    };
     let one = |value: &[u8]| read(&header("idempotency-key", value));
     let is_key = |key: &[u8]| {
         (1..=255).contains(&key.len()) && key.iter().all(|byte| (b' '..=b'~').contains(byte))
@@ -61,7 +63,7 @@ fn any_key_is_read_or_refused(input: &mut Input<'_>) {
 
 fn of(fingerprint: Fingerprint, method: &str, uri: &str, body: &[u8]) -> Id {
     let request = Request::builder().method(method).uri(uri).body(()).unwrap();
-    fingerprint.of((&request).into(), body)
+    fingerprint.of(&(&request).into(), body)
 }
 
 fn any_body_has_a_fingerprint(input: &mut Input<'_>) {

@@ -95,7 +95,7 @@ impl Window {
     }
 
     /// Without `may_grow`, no memory is taken, and units may leave later than they should.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn apply_within(
         &mut self,
         quota: &Quota,

@@ -144,9 +144,9 @@ impl Limit {
 
     /// The quota, unless it has to be looked up.
     #[inline]
-    pub(super) fn quota_now(&self, request: Head<'_>) -> Quota {
+    pub(super) fn quota_now(&self, request: &Head<'_>) -> Quota {
         match &self.plan {
-            Some(Plan::Now(plan)) => self.quota_from(plan(request)),
+            Some(Plan::Now(plan)) => self.quota_from(plan(*request)),
             _ => self.quota,
         }
     }
@@ -165,8 +165,8 @@ impl Limit {
     }
 
     #[inline]
-    pub(super) fn action(&self, request: Head<'_>) -> Action {
-        let cost = self.cost.as_ref().map_or(1, |cost| cost(request));
+    pub(super) fn action(&self, request: &Head<'_>) -> Action {
+        let cost = self.cost.as_ref().map_or(1, |cost| cost(*request));
         match self.mode {
             Mode::Enforce => Action::Take(cost),
             Mode::CountRefusals => Action::TakeAlways(cost),

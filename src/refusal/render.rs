@@ -62,7 +62,7 @@ impl Renderer {
 
     /// Keeps what it takes to refuse `request` later.
     #[inline(always)]
-    pub(crate) fn responder(&self, request: Head<'_>) -> Responder {
+    pub(crate) fn responder(&self, request: &Head<'_>) -> Responder {
         match (Dialect::of(request.headers), &self.0) {
             (Some(dialect), _) => Responder::Grpc(dialect),
             (None, Kind::Problem) => Responder::Problem,

@@ -160,7 +160,7 @@ impl Course {
         report: Report,
     ) -> Self {
         head.extensions.insert(report.clone());
-        let (shared, request) = (&*plan.shared, (&head).into());
+        let (shared, request) = (&*plan.shared, &(&head).into());
         let key = head.headers.get(wire::IDEMPOTENCY_KEY);
         let key = key.filter(|key| !key.as_bytes().trim_ascii().is_empty());
         let is_keyed = match &shared.keys {
@@ -189,7 +189,8 @@ impl Course {
     }
 
     fn time_left(&self) -> Duration {
-        let due = self.due.clone().or_else(|| Due::of((&self.head).into(), &self.plan.shared.time));
+        let due =
+            self.due.clone().or_else(|| Due::of(&(&self.head).into(), &self.plan.shared.time));
         due.map_or(Duration::MAX, |due| due.left())
     }
 

@@ -35,7 +35,7 @@ impl Packed {
 
     /// Also says whether there is a `grpc-timeout`, which is cheaper to notice here than to look up.
     #[inline]
-    pub(super) fn fill(&mut self, request: Head<'_>, version: Version) -> bool {
+    pub(super) fn fill(&mut self, request: &Head<'_>, version: Version) -> bool {
         (self.method, self.version) = (request.method.clone(), version);
         self.uri = Some(request.uri.clone());
         if !request.extensions.is_empty() {
@@ -110,7 +110,7 @@ mod tests {
                 parts.headers.append(HeaderName::try_from(name).unwrap(), value);
             }
             let mut packed = Packed::new();
-            packed.fill((&parts).into(), parts.version);
+            packed.fill(&(&parts).into(), parts.version);
             let unpacked = packed.unpack();
             assert!(unpacked.headers.iter().eq(&parts.headers));
             let flags = |parts: &Parts| {

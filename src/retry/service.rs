@@ -98,7 +98,7 @@ where
         request: Request<impl HttpBody>,
         errors: Errors<S::Error, E>,
     ) -> ResponseFuture<S, R, E> {
-        let head = Head::from(&request);
+        let head = &Head::from(&request);
         let own = head.extensions.get::<RetryPolicy>();
         let plan = match self.rules.plans.find(head) {
             Some(plan) if own.is_none() => plan.clone(),

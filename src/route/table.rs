@@ -79,7 +79,7 @@ struct Rule {
 impl<T> Table<T> {
     /// `None` if the request is exempt, or if nothing matches and there is no default.
     #[inline(always)]
-    pub(crate) fn find(&self, request: Head<'_>) -> Option<&T> {
+    pub(crate) fn find(&self, request: &Head<'_>) -> Option<&T> {
         if self.rules.is_empty() {
             return self.default.as_ref();
         }
@@ -87,11 +87,11 @@ impl<T> Table<T> {
     }
 
     #[inline(never)]
-    fn rule(&self, request: Head<'_>) -> Option<&Rule> {
+    fn rule(&self, request: &Head<'_>) -> Option<&Rule> {
         let query = LazyCell::new(|| request.query().collect());
         let accepts = |rule: &Rule| {
             rule.pattern.accepts(request.method, &query)
-                && rule.conditions.iter().all(|holds| holds(request))
+                && rule.conditions.iter().all(|holds| holds(*request))
         };
         let path = request.uri.path();
         let mut first = usize::MAX;

@@ -15,7 +15,7 @@ fn table(
 fn find(table: &Table<&'static str>, line: &str) -> &'static str {
     let (method, uri) = line.split_once(' ').unwrap();
     let request = Request::builder().method(method).uri(uri).body(()).unwrap();
-    table.find((&request).into()).unwrap_or(&"exempt")
+    table.find(&(&request).into()).unwrap_or(&"exempt")
 }
 
 #[test]

@@ -1,10 +1,11 @@
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
-use std::time::Duration;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
 
 use super::{MemoryStore, Store, StoreError};
-use crate::clock::Time;
+use crate::clock::{Sleep, Time};
 use crate::config::{BoxFuture, ConfigError, opaque_debug};
 use crate::observe::{self, Warning};
 
@@ -96,33 +97,45 @@ impl Bounded {
     }
 
     /// Awaits `operation`, which metrics call `name`.
+    // An `async fn` would hold the operation three times over.
     #[inline]
-    pub(crate) async fn run<T>(
+    pub(crate) fn run<T>(
         &self,
         name: &'static str,
         mut operation: StoreFuture<T>,
-    ) -> Result<T, StoreError> {
-        let result = match operation.now() {
-            Some(result) => result,
-            // Boxed, so that a request on the memory store does not carry room for a timer.
-            None => Box::pin(self.wait(name, operation)).await,
-        };
-        if let Err(error) = &result {
-            observe::count!("store_errors", operation = name);
-            self.failure.raise(&self.time, error);
-        }
-        result
+    ) -> impl Future<Output = Result<T, StoreError>> {
+        let mut waiting = None;
+        poll_fn(move |cx| {
+            let result = match operation.now() {
+                Some(result) => result,
+                None => ready!(self.poll_slow(name, &mut operation, &mut waiting, cx)),
+            };
+            if let Err(error) = &result {
+                observe::count!("store_errors", operation = name);
+                self.failure.raise(&self.time, error);
+            }
+            Poll::Ready(result)
+        })
     }
 
-    async fn wait<T>(
+    /// `waiting` is boxed so that a request on the memory store does not carry room for a timer.
+    fn poll_slow<T>(
         &self,
         name: &'static str,
-        operation: StoreFuture<T>,
-    ) -> Result<T, StoreError> {
-        let started = self.time.now();
-        let result = self.time.timeout(self.timeout, operation).await;
-        observe::time!("store", self.time.now() - started, operation = name);
-        result
-            .unwrap_or_else(|| Err(StoreError::new(format!("no answer within {:?}", self.timeout))))
+        operation: &mut StoreFuture<T>,
+        waiting: &mut Option<(Instant, Pin<Box<Sleep>>)>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<T, StoreError>> {
+        let (started, limit) = waiting
+            .get_or_insert_with(|| (self.time.now(), Box::pin(self.time.sleep(self.timeout))));
+        let result = match Pin::new(operation).poll(cx) {
+            Poll::Ready(result) => result,
+            Poll::Pending => {
+                ready!(limit.as_mut().poll(cx));
+                Err(StoreError::new(format!("no answer within {:?}", self.timeout)))
+            }
+        };
+        observe::time!("store", self.time.now() - *started, operation = name);
+        Poll::Ready(result)
     }
 }

@@ -17,6 +17,7 @@ mod remote;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Buf;
 use sha2::{Digest, Sha256};
 use smallvec::SmallVec;
 
@@ -38,14 +39,13 @@ pub use crate::wire::saved::Saved;
 /// wait, so a returned future may be dropped at any point. An implementation must never repeat an
 /// operation that may already have taken effect.
 pub trait Store: Send + Sync + 'static {
-    /// Names a caller or a key without revealing it.
+    /// Names a caller or a key, given as `parts` that are read end to end, without revealing it.
     ///
     /// Equal input gives an equal result on every server that shares the store, and nobody must be
     /// able to find two inputs with one result. The default is the first half of SHA-256.
-    fn digest(&self, name: &[u8]) -> Id {
-        let mut id = [0; 16];
-        id.copy_from_slice(&Sha256::digest(name)[..16]);
-        Id(id)
+    fn digest(&self, parts: &[&[u8]]) -> Id {
+        let hash = parts.iter().fold(Sha256::new(), Sha256::chain_update).finalize();
+        Id((&hash[..]).get_u128())
     }
 
     /// Applies each charge to its [`Window`], and returns their standings in the same order.
@@ -75,8 +75,8 @@ pub trait Store: Send + Sync + 'static {
 }
 
 impl<S: Store + ?Sized> Store for Arc<S> {
-    fn digest(&self, name: &[u8]) -> Id {
-        (**self).digest(name)
+    fn digest(&self, parts: &[&[u8]]) -> Id {
+        (**self).digest(parts)
     }
 
     fn charge(&self, charges: &[Charge]) -> StoreFuture<Standings> {
@@ -100,15 +100,14 @@ impl<S: Store + ?Sized> Store for Arc<S> {
     }
 }
 
-/// A 128-bit digest.
+/// A 128-bit digest. Where a store keeps bytes, they are big-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Id(pub [u8; 16]);
+pub struct Id(pub u128);
 
 impl Id {
     #[inline]
     pub(crate) fn halves(self) -> (u64, u64) {
-        let whole = u128::from_le_bytes(self.0);
-        (whole as u64, (whole >> 64) as u64)
+        (self.0 as u64, (self.0 >> 64) as u64)
     }
 }
 

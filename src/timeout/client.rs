@@ -193,7 +193,7 @@ const CANCELLED: u8 = 1;
 impl Client {
     fn start<B>(&self, request: &mut Request<B>) -> Limits {
         let own = request.extensions().get::<CallTimeout>();
-        let Some(&policy) = own.or_else(|| self.policies.find((&*request).into())) else {
+        let Some(&policy) = own.or_else(|| self.policies.find(&(&*request).into())) else {
             return Limits::default();
         };
         let after = |limit| Due::after(&self.time, limit);
@@ -203,7 +203,7 @@ impl Client {
         }
         let asked = policy.deadline.into_iter().chain(grpc::timeout(request.headers())).min();
         let body_due = asked.map(after);
-        let inherited = Due::of((&*request).into(), &self.time);
+        let inherited = Due::of(&(&*request).into(), &self.time);
         let call = body_due.clone().into_iter().chain(inherited).min_by_key(Due::at);
         if let Some(due) = &call {
             if Dialect::of(request.headers()).is_some() {

@@ -26,6 +26,8 @@ pub(crate) const UNAUTHENTICATED: u8 = 16;
 
 /// Which gRPC a request speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+// A whole word, so that what holds it is copied in whole words.
+#[repr(usize)]
 pub(crate) enum Dialect {
     Native,
     Web,
@@ -40,7 +42,10 @@ impl Dialect {
             let (start, rest) = text.split_at_checked(prefix.len())?;
             start.eq_ignore_ascii_case(prefix.as_bytes()).then_some(rest)
         }
-        let rest = strip(headers.get(CONTENT_TYPE)?.as_bytes(), "application/grpc")?;
+        // Most other types begin with `application/` too, and differ in the next letter.
+        let text = headers.get(CONTENT_TYPE)?.as_bytes();
+        text.get("application/".len()).filter(|next| next.eq_ignore_ascii_case(&b'g'))?;
+        let rest = strip(text, "application/grpc")?;
         Some(match strip(rest, "-web") {
             None => Self::Native,
             Some(rest) if strip(rest, "-text").is_some() => Self::WebText,

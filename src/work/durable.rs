@@ -52,7 +52,7 @@ impl Durability {
                     if let Some(outcome) = time.timeout(limit, work).await {
                         return outcome;
                     }
-                    Scope::with_current(|scope| scope.stage.as_ref().map(Stage::expire));
+                    Scope::with_current(|scope| scope.stage().map(|stage| stage.expire()));
                     Refusal::cut_off(http::StatusCode::GATEWAY_TIMEOUT)
                 }
             };
@@ -73,7 +73,7 @@ pub(crate) struct Durable<T: 'static> {
     work: Option<BoxFuture<T>>,
     scope: Scope,
     background: Background,
-    span: Span,
+    span: Option<Span>,
     is_marked: bool,
     /// The stage was lent to the scope outside, for a timeout there.
     is_lent: bool,
@@ -82,29 +82,32 @@ pub(crate) struct Durable<T: 'static> {
 impl<T> Durable<T> {
     fn new(work: BoxFuture<T>, background: Background, is_keyed: bool, is_marked: bool) -> Self {
         let scope = Scope { is_under_key: is_keyed, ..Scope::default() };
-        Self { work: Some(work), scope, background, span: Span::none(), is_marked, is_lent: false }
+        Self { work: Some(work), scope, background, span: None, is_marked, is_lent: false }
     }
 
-    pub(crate) fn stage(&self) -> Option<&Stage> {
-        self.scope.stage.as_ref()
+    pub(crate) fn stage(&mut self) -> Option<&Stage> {
+        self.scope.stage.get_mut().as_ref()
     }
 
     /// Shares one stage with the layers outside. This waits for the first poll because a `Buffer`
     /// between us makes the call in another task.
-    fn link(&mut self, outer: &mut Scope) {
-        let is_ours = |stage: &Stage| stage.admits(self.scope.is_under_key);
-        let stage = outer.stage.clone().filter(is_ours);
-        let stage =
-            stage.unwrap_or_else(|| Stage::new(self.scope.is_under_key, outer.stage.clone()));
+    fn link(&mut self) {
+        let (outer, is_keyed) =
+            (Scope::with_current(Scope::stage).flatten(), self.scope.is_under_key);
+        let stage = match outer {
+            Some(outer) if outer.admits(is_keyed) => outer,
+            outer => Stage::new(is_keyed, outer),
+        };
         if self.is_marked {
             stage.mark();
         }
-        self.is_lent = outer.is_request() && outer.stage.is_none();
-        if self.is_lent {
-            outer.stage = Some(stage.clone());
-        }
-        self.scope.stage = Some(stage);
-        self.span = Span::current();
+        Scope::with_current(|outer| {
+            self.is_lent = outer.deadline.is_some() && outer.stage.borrow().is_none();
+            if self.is_lent {
+                outer.stage.replace(Some(stage.clone()));
+            }
+        });
+        *self.scope.stage.get_mut() = Some(stage);
     }
 }
 
@@ -112,16 +115,17 @@ impl<T> Future for Durable<T> {
     type Output = T;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<T> {
-        if self.scope.stage.is_none() {
-            Scope::with_current(|outer| self.link(outer));
+        if self.stage().is_none() {
+            self.link();
         }
         // Taken out meanwhile, so that work that panics is not started again by `drop`.
         let mut work = self.work.take().expect("polled after completion");
-        let poll = self.scope.poll(work.as_mut(), cx);
+        let poll = self.scope.run(|| work.as_mut().poll(cx));
         if poll.is_pending() {
             self.work = Some(work);
+            self.span.get_or_insert_with(Span::current);
         } else if self.is_lent {
-            Scope::with_current(|outer| outer.stage = None);
+            Scope::with_current(|outer| outer.stage.take());
         }
         poll
     }
@@ -135,7 +139,7 @@ impl<T> Drop for Durable<T> {
         };
         crate::observe::count!("detached");
         let mut scope = std::mem::take(&mut self.scope);
-        let task = poll_fn(move |cx| scope.poll(work.as_mut(), cx).map(drop));
-        self.background.spawn(task.instrument(self.span.clone()));
+        let task = poll_fn(move |cx| scope.run(|| work.as_mut().poll(cx).map(drop)));
+        self.background.spawn(task.instrument(self.span.take().unwrap_or_else(Span::none)));
     }
 }

@@ -49,13 +49,14 @@ impl Work {
     /// A task that the handler spawns is outside the request: call this first and move the value
     /// in. Outside any layer there is no deadline and no key, and `commit` fails.
     pub fn current() -> Self {
-        Scope::with_current(|scope| Self {
+        let work = Scope::with_current(|scope| Self {
             deadline: scope
                 .deadline
-                .as_mut()
+                .as_ref()
                 .map(|deadline| (deadline.time.clone(), deadline.due())),
-            stage: scope.stage.clone(),
-        })
+            stage: scope.stage(),
+        });
+        work.unwrap_or(Self { deadline: None, stage: None })
     }
 
     /// The time until the timeout fires; `None` if there is none, or [`commit`](Self::commit) has
@@ -84,11 +85,7 @@ impl Work {
     /// up, the store failed, or the route is not marked.
     pub async fn commit(&self) -> Result<(), CommitError> {
         let Some((store, claim)) = self.begin_commit()? else { return Ok(()) };
-        let outcome = match claim.committed {
-            true => Ok(true),
-            false => store.run("update", store.store.update(&claim, Change::Commit)).await,
-        };
-        self.confirm(outcome)
+        self.confirm(store.run("update", store.store.update(&claim, Change::Commit)).await)
     }
 
     /// Says that the request had no effect, so that its key is freed instead of bound to the response.

@@ -32,8 +32,10 @@ struct State {
     is_rendering: bool,
     /// The key may be free again, so a task that outlives the handler must not commit.
     is_sealed: bool,
-    /// The key, from just before the store is asked for it until it is settled.
-    claim: Option<(Arc<Bounded>, Claim)>,
+    /// From just before the store is asked for the key until it is settled.
+    is_holding: bool,
+    /// The key that is held, if the handler is to commit it.
+    claim: Option<Box<(Arc<Bounded>, Claim)>>,
     /// What an inner timeout wants said while the handler runs on.
     answer: Option<Box<(Responder, Refusal)>>,
 }
@@ -104,12 +106,19 @@ impl Stage {
         state.is_keyed && !state.has_started
     }
 
-    pub(crate) fn hold(&self, claim: Option<(Arc<Bounded>, Claim)>) {
-        self.0.lock().claim = claim;
+    pub(crate) fn hold(&self, store: &Arc<Bounded>, claim: &Claim) {
+        let claim = (!claim.committed).then(|| Box::new((store.clone(), *claim)));
+        let mut state = self.0.lock();
+        (state.is_holding, state.claim) = (true, claim);
+    }
+
+    pub(crate) fn let_go(&self) {
+        let mut state = self.0.lock();
+        (state.is_holding, state.claim) = (false, None);
     }
 
     pub(crate) fn is_holding(&self) -> bool {
-        self.0.lock().claim.is_some()
+        self.0.lock().is_holding
     }
 
     /// The handler of a keyed request is about to start. False if it is too late.
@@ -135,7 +144,7 @@ impl Stage {
             _ if state.claim.is_some() => state.phase = Phase::Committing,
             _ => state.phase = Phase::Committed,
         }
-        Ok(state.claim.clone())
+        Ok(state.claim.as_deref().cloned())
     }
 
     /// Takes the store's answer to a commit, which counts for nothing if the key was given up meanwhile.
@@ -171,7 +180,7 @@ impl Stage {
     pub(super) fn detach(&self) -> bool {
         let mut state = self.0.lock();
         state.is_detached = true;
-        let goes_on = state.claim.is_some() || state.phase == Phase::Committed;
+        let goes_on = state.is_holding || state.phase == Phase::Committed;
         if !goes_on {
             state.phase = Phase::Cancelled;
         }

@@ -12,10 +12,10 @@ const RECORD: usize = 256;
 
 fn claim(caller: u8, key: u8) -> Claim {
     // These ids all meet in one table, under one hash.
-    let id = |first| Id(std::array::from_fn(|place| if place == 15 { first } else { 0 }));
+    let id = |number: u8| Id(u128::from(number) << 120);
     Claim {
         key: Key { caller: id(caller), id: id(key) },
-        fingerprint: Id([0; 16]),
+        fingerprint: Id(0),
         token: 1,
         committed: false,
         lease: secs(30),

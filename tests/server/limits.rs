@@ -343,7 +343,7 @@ async fn a_million_one_off_callers_stay_under_the_cap_and_reset_nobody() {
     let (mut rng, mut passed) = (fastrand::Rng::with_seed(1), 0);
     let mut one_off = async || {
         let charge = Charge {
-            caller: Id(rng.u128(..).to_le_bytes()),
+            caller: Id(rng.u128(..)),
             limit: 7,
             quota: Quota::per_minute(60),
             action: Action::Take(1),

@@ -76,7 +76,7 @@ async fn a_result_that_could_not_be_saved_is_retried_while_its_lease_lasts() {
 #[tokio::test(start_paused = true)]
 async fn a_store_that_is_partly_down_is_not_returned_to_until_that_part_is_back() {
     let (rig, store, app) = limited(Outage::default());
-    *store.lost.lock() = Some(store.digest(b"\0lost"));
+    *store.lost.lock() = Some(store.digest(&[b"\0lost"]));
     assert_eq!(call("GET /").from("lost").to(&app).await.status, 200);
     for _ in 0..30 {
         call("GET /").to(&app).await;

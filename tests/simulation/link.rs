@@ -161,14 +161,14 @@ impl Link {
 }
 
 impl Store for Link {
-    fn digest(&self, name: &[u8]) -> Id {
-        self.remote.store.digest(name)
+    fn digest(&self, parts: &[&[u8]]) -> Id {
+        self.remote.store.digest(parts)
     }
 
     fn charge(&self, charges: &[Charge]) -> StoreFuture<Standings> {
         let mut charges = charges.to_vec();
         if self.remote.world.has(Sabotage::NoSharedCounts) {
-            charges.iter_mut().for_each(|charge| charge.caller.0[0] ^= self.server as u8);
+            charges.iter_mut().for_each(|charge| charge.caller.0 ^= self.server as u128);
         }
         let (answer, is_timely) = self.send(move |remote| now(remote.store.charge(&charges)));
         let State { tick, ports, .. } = &mut *self.remote.state.lock();

@@ -29,7 +29,7 @@ async fn eventually(what: &str, mut is_true: impl AsyncFnMut() -> bool) {
 }
 
 fn random_id() -> Id {
-    Id(fastrand::u128(..).to_be_bytes())
+    Id(fastrand::u128(..))
 }
 
 /// A new caller's request, against 100 an hour.

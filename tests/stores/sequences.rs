@@ -110,7 +110,7 @@ async fn agree<T: PartialEq + std::fmt::Debug>(
 }
 
 fn id(rng: &mut Rng) -> Id {
-    Id(rng.u128(..).to_be_bytes())
+    Id(rng.u128(..))
 }
 
 fn quota(rng: &mut Rng, limit: u64, window: u64) -> Quota {

@@ -48,8 +48,8 @@ async fn a_cluster_conforms_whatever_its_callers_are_called() {
     let small = builder().max_caller_bytes(conformance::SHARE as u64).connect();
     conformance::check_share(small.await.unwrap()).await;
 
-    let charges =
-        ["a", "}x{", ""].map(|name| Charge { caller: store.digest(name.as_bytes()), ..charge() });
+    let charges = ["a", "}x{", ""]
+        .map(|name| Charge { caller: store.digest(&[name.as_bytes()]), ..charge() });
     for charge in charges {
         use_once(&store, charge).await;
     }
@@ -81,7 +81,8 @@ async fn a_cluster_is_followed_through_a_migration_and_a_failover() {
     let store = nodes[0].store().await;
     let (charge, slot) = loop {
         let charge = charge();
-        let slot: u32 = replica.ask(&format!("CLUSTER KEYSLOT {:02x}", charge.caller.0[0])).await;
+        let slot: u32 =
+            replica.ask(&format!("CLUSTER KEYSLOT {:02x}", charge.caller.0 >> 120)).await;
         if (5500..10900).contains(&slot) {
             break (charge, slot);
         }

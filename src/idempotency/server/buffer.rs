@@ -1,17 +1,17 @@
 //! Bodies gathered in memory.
 
 use std::error::Error;
-use std::pin::pin;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use http_body::Frame;
-use http_body_util::BodyExt;
 
 use crate::body::{Body, HttpBody};
 use crate::clock::Time;
-use crate::config::BoxError;
 use crate::refusal::Reason;
 use crate::store::Saved;
 use crate::wire::grpc::Framing;
@@ -64,38 +64,47 @@ impl Buffer {
         self.data();
         Saved::new(status, headers, &self.only, self.trailers.as_deref())
     }
-}
 
-/// Reads a request's whole body. With `grpc`, it gives up on a stream that waits for our answer.
-pub(super) async fn read(
-    body: impl HttpBody,
-    max: usize,
-    grpc: Option<&Time>,
-) -> Result<Buffer, Reason> {
-    let (mut body, mut buffer, mut framing) = (pin!(body), Buffer::default(), Framing::default());
-    if http_body::Body::size_hint(&body).lower() > max as u64 {
-        return Err(Reason::BodyTooLarge);
+    /// Reads a request's whole body. With `grpc`, it gives up on a stream that waits for our answer.
+    #[inline]
+    pub(super) fn read<B: HttpBody>(
+        &mut self,
+        mut body: Pin<&mut B>,
+        max: usize,
+        grpc: Option<&Time>,
+    ) -> impl Future<Output = Result<(), Reason>> {
+        let (mut grpc, mut pause) = (grpc.map(|time| (time, Framing::default())), None);
+        poll_fn(move |cx| {
+            if self.len() == 0 && body.size_hint().lower() > max as u64 {
+                return Poll::Ready(Err(Reason::BodyTooLarge));
+            }
+            while !body.is_end_stream() {
+                let Poll::Ready(frame) = body.as_mut().poll_frame(cx) else {
+                    let Some((time, _)) =
+                        grpc.as_ref().filter(|(_, framing)| framing.is_between_messages())
+                    else {
+                        return Poll::Pending;
+                    };
+                    let pause = pause.get_or_insert_with(|| Box::pin(time.sleep(STREAM_PAUSE)));
+                    return pause.as_mut().poll(cx).map(|()| Err(Reason::StreamingCall));
+                };
+                pause = None;
+                let Some(frame) = frame.transpose().map_err(|error| reason(&*error.into()))? else {
+                    break;
+                };
+                if let Some(data) = frame.data_ref() {
+                    if self.len() + data.len() > max {
+                        return Poll::Ready(Err(Reason::BodyTooLarge));
+                    }
+                    if let Some((_, framing)) = &mut grpc {
+                        framing.feed(data);
+                    }
+                }
+                self.push(frame);
+            }
+            Poll::Ready(Ok(()))
+        })
     }
-    while !http_body::Body::is_end_stream(&body) {
-        let next = async { body.frame().await.map(|frame| frame.map_err(Into::<BoxError>::into)) };
-        let frame = match grpc.filter(|_| framing.is_between_messages()) {
-            Some(time) => {
-                Box::pin(time.timeout(STREAM_PAUSE, next)).await.ok_or(Reason::StreamingCall)?
-            }
-            None => next.await,
-        };
-        let Some(frame) = frame.transpose().map_err(|error| reason(&*error))? else { break };
-        if let Some(data) = frame.data_ref() {
-            if buffer.len() + data.len() > max {
-                return Err(Reason::BodyTooLarge);
-            }
-            if grpc.is_some() {
-                framing.feed(data);
-            }
-        }
-        buffer.push(frame);
-    }
-    Ok(buffer)
 }
 
 /// A size limit further out shows as an error in the body.

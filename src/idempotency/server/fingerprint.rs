@@ -59,12 +59,12 @@ impl Fingerprint {
     }
 
     /// A fast hash will do, as a request is only ever compared with one from the same caller.
-    pub(crate) fn of(&self, request: Head<'_>, body: &[u8]) -> Id {
+    pub(crate) fn of(&self, request: &Head<'_>, body: &[u8]) -> Id {
         let mut parts = Parts::default();
         parts.add(request.method.as_str().as_bytes());
         parts.add(request.full_path().as_bytes());
         let body = match &self.0 {
-            Kind::Custom(essence) => essence(request, body),
+            Kind::Custom(essence) => essence(*request, body),
             kind => {
                 parts.add_description(request);
                 let value =
@@ -73,7 +73,8 @@ impl Fingerprint {
             }
         };
         parts.add(&body.to_le_bytes());
-        Id(parts.hash().to_le_bytes())
+        // It is stored with its low byte first.
+        Id(parts.hash().swap_bytes())
     }
 }
 
@@ -88,13 +89,21 @@ impl Parts {
         self.0.extend_from_slice(part);
     }
 
-    fn add_description(&mut self, request: Head<'_>) {
+    fn add_description(&mut self, request: &Head<'_>) {
         for name in [CONTENT_TYPE, CONTENT_ENCODING] {
             // Case, spaces and quotes mean nothing here, and no header value holds a NUL.
             let value = request.headers.get(name).map_or(&[][..], |value| value.as_bytes());
-            self.0.extend(
-                value.iter().filter(|byte| !b" \t\"".contains(byte)).map(u8::to_ascii_lowercase),
-            );
+            let is_noise = |byte: &u8| matches!(byte, b' ' | b'\t' | b'"');
+            if value
+                .iter()
+                .fold(true, |all, byte| all & !is_noise(byte) & !byte.is_ascii_uppercase())
+            {
+                self.0.extend_from_slice(value);
+            } else {
+                self.0.extend(
+                    value.iter().filter(|byte| !is_noise(byte)).map(u8::to_ascii_lowercase),
+                );
+            }
             self.0.push(0);
         }
         if request.uri.query().is_some() {

@@ -47,7 +47,7 @@ impl Lease {
     /// For the request that this thread is polling. Nothing is claimed yet.
     #[inline]
     pub(super) fn new(server: Arc<Server>, key: Key, fingerprint: Id, ttl: Duration) -> Self {
-        let stage = Scope::with_current(|scope| scope.stage.clone()).unwrap_or_default();
+        let stage = Scope::with_current(Scope::stage).flatten().unwrap_or_default();
         let claim = Claim {
             key,
             fingerprint,
@@ -69,7 +69,7 @@ impl Lease {
         let started = store.store.claim(&self.claim);
         if !matches!(started.peek(), Some(Some(_))) {
             // From here a hang-up no longer drops this request, which would lose the store's answer.
-            self.stage.hold(Some((store.clone(), self.claim)));
+            self.stage.hold(store, &self.claim);
             self.standing = Standing::Doubtful;
         }
         let answer = store.run("claim", started).await;
@@ -157,7 +157,7 @@ impl Lease {
 
     fn let_go(&mut self) {
         self.standing = Standing::Gone;
-        self.stage.hold(None);
+        self.stage.let_go();
     }
 
     /// Repeats `change` for as long as the lease would last. Every change is safe to repeat.

@@ -22,7 +22,7 @@ pub use self::policy::{KeyPolicy, Marker};
 pub use self::service::{Idempotency, ResponseFuture};
 use self::waiters::Waiters;
 use super::IdempotencyLayer;
-use crate::caller::{Caller, Name};
+use crate::caller::Caller;
 use crate::config::{ConfigError, opaque_debug};
 use crate::observe::Warning;
 use crate::refusal::Renderer;
@@ -156,15 +156,11 @@ impl Builder {
 }
 
 impl Server {
-    /// Uses up `caller` as its buffer.
     #[inline]
-    fn key(&self, caller: &mut Name, key: &[u8]) -> Key {
+    fn key(&self, caller: &[&[u8]], key: &[u8]) -> Key {
         let store = &self.store.store;
-        let id = store.digest(caller);
-        caller.clear();
-        caller.extend_from_slice(&id.0);
-        caller.extend_from_slice(key);
-        Key { caller: id, id: store.digest(caller) }
+        let caller = store.digest(caller);
+        Key { caller, id: store.digest(&[&caller.0.to_be_bytes(), key]) }
     }
 }
 

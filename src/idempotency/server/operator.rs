@@ -58,7 +58,7 @@ impl IdempotencyLayer<Server> {
     }
 
     fn key(&self, caller: &[u8], key: &str) -> Key {
-        let key = parse_key(key.as_bytes()).unwrap_or(key.into());
-        self.side.key(&mut self.side.scope.name_of(caller), key.as_bytes())
+        let key = parse_key(key.as_bytes()).unwrap_or(key.as_bytes().into());
+        self.side.key(&[&self.side.scope.name_of(caller)], &key)
     }
 }

@@ -171,11 +171,12 @@ impl KeyPolicy {
 
     /// The request's key, if it has one that counts.
     #[inline]
-    pub(crate) fn key<'a>(&self, headers: &'a HeaderMap) -> Result<Option<Cow<'a, str>>, Reason> {
+    pub(crate) fn key<'a>(&self, headers: &'a HeaderMap) -> Result<Option<Cow<'a, [u8]>>, Reason> {
         let Ok(header) = &self.header else { return Err(Reason::KeyMalformed) };
         let mut keys = headers.get_all(header).into_iter().map(|value| parse_key(value.as_bytes()));
-        let is_valid =
-            |key: &Cow<'_, str>| self.grammar.as_ref().is_none_or(|is_valid| is_valid(key));
+        let is_valid = |key: &[u8]| {
+            self.grammar.as_deref().is_none_or(|is_valid| str::from_utf8(key).is_ok_and(is_valid))
+        };
         match keys.next() {
             Some(Some(key)) if is_valid(&key) && keys.all(|other| other.as_ref() == Some(&key)) => {
                 Ok(Some(key))
@@ -210,14 +211,14 @@ impl KeyPolicy {
 }
 
 /// The draft asks for a quoted structured string, and most clients send the key bare.
-pub(super) fn parse_key(value: &[u8]) -> Option<Cow<'_, str>> {
+pub(super) fn parse_key(value: &[u8]) -> Option<Cow<'_, [u8]>> {
     let value = value.trim_ascii();
     let key = if value.starts_with(b"\"") {
         let item: sfv::Item = sfv::Parser::new(value).parse().ok()?;
-        Cow::Owned(item.bare_item.as_string()?.as_str().to_owned())
+        Cow::Owned(item.bare_item.as_string()?.as_str().into())
     } else {
-        Cow::Borrowed(str::from_utf8(value).ok()?)
+        Cow::Borrowed(value)
     };
-    let is_printable = key.bytes().fold(true, |all, byte| all & matches!(byte, b' '..=b'~'));
+    let is_printable = key.iter().fold(true, |all, byte| all & matches!(byte, b' '..=b'~'));
     (is_printable && (1..=MAX_KEY_LEN).contains(&key.len())).then_some(key)
 }

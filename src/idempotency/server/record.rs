@@ -43,8 +43,8 @@ pub(super) fn deliver<B: HttpBody>(
     response: Response<B>,
 ) -> (Response<Body<B>>, Next) {
     let (mut parts, body) = response.into_parts();
-    let status = grpc::status(&parts.headers).map_or(parts.status, grpc::http_status);
-    let keep = keep(lease, policy, status);
+    let status = grpc::status(&parts.headers).map(grpc::http_status);
+    let keep = keep(lease, policy, status.unwrap_or(parts.status));
     let size = body.size_hint();
     let is_storable = parts.status != StatusCode::SWITCHING_PROTOCOLS
         && size.lower() <= policy.max_response_bytes as u64;
@@ -53,7 +53,8 @@ pub(super) fn deliver<B: HttpBody>(
         let mut buffer = Buffer::default();
         match take_ready(&mut source, &mut buffer, policy.max_response_bytes) {
             Ready::All => {
-                let change = ending(lease, policy, parts.status, &parts.headers, &mut buffer);
+                let change =
+                    ending(lease, policy, parts.status, status, &parts.headers, &mut buffer);
                 (buffer.into_body(), Next::Settle(change))
             }
             Ready::Some(error) => {
@@ -99,12 +100,13 @@ fn ending(
     lease: &Lease,
     policy: &KeyPolicy,
     status: StatusCode,
+    early: Option<StatusCode>,
     headers: &HeaderMap,
     buffer: &mut Buffer,
 ) -> Change {
-    let code = buffer.trailers.as_deref().and_then(grpc::status).or_else(|| grpc::status(headers));
-    let code = code.or_else(|| grpc::web_status(headers, buffer.data()));
-    match keep(lease, policy, code.map_or(status, grpc::http_status)) {
+    let code = buffer.trailers.as_deref().and_then(grpc::status).map(grpc::http_status).or(early);
+    let code = code.or_else(|| grpc::web_status(headers, buffer.data()).map(grpc::http_status));
+    match keep(lease, policy, code.unwrap_or(status)) {
         Keep::Nothing => Change::Release,
         Keep::Response if buffer.len() <= policy.max_response_bytes => {
             Change::Finish(Some(buffer.save(status, headers)))
@@ -171,9 +173,14 @@ impl Pump {
             None => lease.keep_during(pin!(self.record(&mut held))).await,
         };
         let change = match outcome {
-            Ok(Ok(true)) => {
-                ending(&lease, &self.policy, self.status, &self.headers, &mut self.buffer)
-            }
+            Ok(Ok(true)) => ending(
+                &lease,
+                &self.policy,
+                self.status,
+                grpc::status(&self.headers).map(grpc::http_status),
+                &self.headers,
+                &mut self.buffer,
+            ),
             _ if lease.stage.kept() == Keep::Nothing => Change::Release,
             _ => Change::Finish(None),
         };

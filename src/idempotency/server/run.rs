@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,15 +11,16 @@ use http::header::CONTENT_LENGTH;
 use http::request::Parts;
 use http::{Request, Response, StatusCode};
 
+use super::buffer::Buffer;
 use super::lease::{Cut, Lease};
 use super::policy::Rewrite;
 use super::record::{self, Next};
-use super::{KeyPolicy, Server, buffer};
+use super::{KeyPolicy, Server};
 use crate::body::{Body, HttpBody};
-use crate::config::BoxFuture;
+use crate::config::{BoxFuture, boxed};
 use crate::head::Head;
 use crate::observe;
-use crate::ready::Inner;
+use crate::ready::{self, Inner};
 use crate::refusal::{Reason, Refusal, Responder};
 use crate::store::{Key, Progress, Record, Saved, StoreError};
 use crate::wire::grpc::Dialect;
@@ -52,24 +54,20 @@ impl Keyed {
     {
         let Self { server, policy, key, responder } = self;
         let (parts, body) = request.into_parts();
-        Box::pin(async move {
+        Box::into_pin(boxed(|| async move {
             let refusal = 'refused: {
                 let is_grpc = matches!(responder, Responder::Grpc(Dialect::Native));
                 let grpc = is_grpc.then_some(&server.store.time);
-                let (body, fingerprint) = match buffer::read(body, policy.max_request_bytes, grpc)
-                    .await
-                {
-                    Ok(mut buffer) => {
-                        let fingerprint = policy.fingerprint.of(Head::from(&parts), buffer.data());
-                        (buffer.into_body(), fingerprint)
-                    }
-                    Err(reason) => break 'refused reason.into(),
-                };
-                let mut lease = Lease::new(server, key, fingerprint, policy.ttl);
-                let mut found = verdict(lease.claim().await, &lease);
-                if policy.waits && matches!(found, Err(Reason::InProgress)) {
-                    found = Box::pin(wait(&mut lease)).await;
+                let mut buffer = Buffer::default();
+                if let Err(reason) = buffer.read(pin!(body), policy.max_request_bytes, grpc).await {
+                    break 'refused reason.into();
                 }
+                let fingerprint = policy.fingerprint.of(&Head::from(&parts), buffer.data());
+                let mut lease = Lease::new(server, key, fingerprint, policy.ttl);
+                let found = match verdict(lease.claim().await, &lease) {
+                    Err(Reason::InProgress) if policy.waits => Box::pin(wait(&mut lease)).await,
+                    found => found,
+                };
                 match found {
                     Ok(None) => {}
                     Ok(Some(saved)) => {
@@ -93,14 +91,21 @@ impl Keyed {
                 }
 
                 let failure = 'failed: {
-                    match lease.keep_during(pin!(poll_fn(|cx| inner.poll_ready(cx)))).await {
+                    let readiness = match ready::now(&mut inner) {
+                        Poll::Ready(readiness) => Ok(readiness),
+                        Poll::Pending => {
+                            lease.keep_during(pin!(poll_fn(|cx| inner.poll_ready(cx)))).await
+                        }
+                    };
+                    match readiness {
                         Ok(Ok(())) if lease.start() => {}
                         Ok(Ok(())) => break 'failed Failure::Cancelled,
                         Ok(Err(error)) => break 'failed Failure::Inner(error),
                         Err(cut) => break 'failed cut.into(),
                     }
                     let (response, next) = {
-                        let handler = pin!(inner.call(Request::from_parts(parts, body)));
+                        let handler =
+                            pin!(inner.call(Request::from_parts(parts, buffer.into_body())));
                         match lease.keep_during(handler).await {
                             Ok(Ok(response)) => record::deliver(&lease, &policy, response),
                             Ok(Err(error)) => break 'failed Failure::Inner(error),
@@ -122,7 +127,7 @@ impl Keyed {
                 }
             };
             Ok(Box::pin(responder.refuse(policy.refusal(refusal))).await)
-        })
+        }))
     }
 }
 

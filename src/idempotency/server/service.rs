@@ -9,10 +9,9 @@ use tower::{Service, ServiceExt};
 use super::run::Keyed;
 use super::{KeyPolicy, Server};
 use crate::body::{Body, HttpBody};
-use crate::caller::Name;
 use crate::config::{BoxFuture, opaque_debug};
 use crate::head::Head;
-use crate::ready::{self, Call, Inner};
+use crate::ready::{self, Inner};
 use crate::refusal::{Refusal, Responder};
 use crate::store::Key;
 use crate::work::{Durable, Stage};
@@ -42,12 +41,18 @@ where
 
     #[inline(always)]
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (server, head) = (&self.server, Head::from(&request));
+        let (server, head) = (&self.server, &Head::from(&request));
         let is_marked = server.durability.marked.find(head).is_some();
         let kind = match server.find_key(head) {
-            Ok(None) if !is_marked => {
-                Kind::Plain { future: ready::call(&mut self.inner, request.map(Body::new)) }
-            }
+            Ok(None) if !is_marked => match ready::now(&mut self.inner) {
+                Poll::Ready(Ok(())) => {
+                    Kind::Plain { future: self.inner.call(request.map(Body::new)) }
+                }
+                unready => {
+                    let later = ready::later(&mut self.inner, unready, request.map(Body::new));
+                    Kind::Boxed { future: Box::pin(async { Ok(later.await?.map(Body::inner)) }) }
+                }
+            },
             Ok(None) => {
                 let (responder, inner) =
                     (server.renderer.responder(head), ready::take(&mut self.inner));
@@ -84,7 +89,7 @@ where
 
 impl Server {
     #[inline]
-    fn find_key(&self, request: Head<'_>) -> Result<Option<(&Arc<KeyPolicy>, Key)>, Refusal> {
+    fn find_key(&self, request: &Head<'_>) -> Result<Option<(&Arc<KeyPolicy>, Key)>, Refusal> {
         let policy = match (self.routes.find(request), request.method) {
             (Some(Some(policy)), method) if method != Method::OPTIONS => policy,
             (Some(None), &Method::POST | &Method::PATCH) => &self.policy,
@@ -94,11 +99,10 @@ impl Server {
         else {
             return Ok(None);
         };
-        let mut caller = Name::new();
-        let admitted =
-            self.scope.identify(request, &mut caller).and_then(|()| self.durability.admit());
-        admitted.map_err(|refusal| policy.refusal(refusal))?;
-        Ok(Some((policy, self.key(&mut caller, key.as_bytes()))))
+        let key = self.scope.identify(request, |caller| self.key(caller, &key));
+        let key = key.map_err(|reason| policy.refusal(reason))?;
+        self.durability.admit().map_err(|refusal| policy.refusal(refusal))?;
+        Ok(Some((policy, key)))
     }
 }
 
@@ -106,7 +110,7 @@ pin_project! {
     /// The future of [`Idempotency`].
     ///
     /// If it is dropped once the store has been asked for the key, the request goes on in a task.
-    pub struct ResponseFuture<F: Future, T: 'static> {
+    pub struct ResponseFuture<F, T: 'static> {
         #[pin]
         kind: Kind<F, T>,
     }
@@ -114,24 +118,20 @@ pin_project! {
 
 pin_project! {
     #[project = KindProjection]
-    enum Kind<F: Future, T: 'static> {
-        Plain { #[pin] future: Call<F> },
+    enum Kind<F, T: 'static> {
+        Plain { #[pin] future: F },
         Durable { future: Durable<T> },
-        Refused { future: BoxFuture<T> },
+        Boxed { future: BoxFuture<T> },
     }
 }
 
-impl<F: Future, B: 'static, E> Kind<F, Result<Response<Body<B>>, E>> {
+impl<F, B: 'static, E> Kind<F, Result<Response<Body<B>>, E>> {
     fn refused(responder: Responder, refusal: Refusal) -> Self {
-        Self::Refused { future: Box::pin(async { Ok(responder.refuse(refusal).await) }) }
+        Self::Boxed { future: Box::pin(async { Ok(responder.refuse(refusal).await) }) }
     }
 }
 
-impl<F: Future, T> std::fmt::Debug for ResponseFuture<F, T> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("ResponseFuture").finish_non_exhaustive()
-    }
-}
+opaque_debug!(ResponseFuture<F, T>);
 
 impl<F: Future<Output = Result<Response<B>, E>>, B, E> Future
     for ResponseFuture<F, Result<Response<Body<B>>, E>>
@@ -144,7 +144,7 @@ impl<F: Future<Output = Result<Response<B>, E>>, B, E> Future
             KindProjection::Plain { future } => {
                 return future.poll(cx).map_ok(|response| response.map(Body::inner));
             }
-            KindProjection::Refused { future } => return future.as_mut().poll(cx),
+            KindProjection::Boxed { future } => return future.as_mut().poll(cx),
             KindProjection::Durable { future } => future,
         };
         if let Poll::Ready(outcome) = Pin::new(&mut *durable).poll(cx) {

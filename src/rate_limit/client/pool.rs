@@ -98,12 +98,11 @@ mod tests {
     #[test]
     fn one_off_credentials_are_bounded_and_evict_no_pool_in_use() {
         let (pools, now) = (Pools::default(), Instant::now());
-        let id = |n: u128| Id(n.to_le_bytes());
-        let busy = pools.get(id(0), now);
+        let busy = pools.get(Id(0), now);
         for n in 1..20_000 {
-            pools.get(id(n), now);
+            pools.get(Id(n), now);
             assert!(pools.0.lock().pools.len() <= MAX_POOLS);
         }
-        assert!(Arc::ptr_eq(&busy, &pools.get(id(0), now)));
+        assert!(Arc::ptr_eq(&busy, &pools.get(Id(0), now)));
     }
 }

@@ -6,8 +6,10 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
+use http::header::AUTHORIZATION;
 use http::request::Parts;
-use http::{Request, Response};
+use http::{HeaderName, Request, Response};
+use smallvec::SmallVec;
 use tokio::sync::futures::Notified;
 use tower::Service;
 
@@ -27,7 +29,8 @@ use crate::rate_limit::limit::{Limit, Plan};
 use crate::store::Id;
 
 /// The headers that tell one credential from another, unless the user names a [`Caller`].
-const CREDENTIALS: [&str; 3] = ["authorization", "x-api-key", "api-key"];
+static CREDENTIALS: [HeaderName; 3] =
+    [AUTHORIZATION, HeaderName::from_static("x-api-key"), HeaderName::from_static("api-key")];
 
 /// The service that paces calls.
 #[derive(Clone)]
@@ -50,7 +53,7 @@ impl<S: Transport, B: HttpBody> Service<Request<B>> for RateLimit<S> {
     fn call(&mut self, request: Request<B>) -> CallFuture {
         let (mut parts, body) = request.map(Body::new).into_parts();
         let report = Report::attach(&mut parts.extensions);
-        let due = Due::of((&parts).into(), self.side.time());
+        let due = Due::of(&(&parts).into(), self.side.time());
         let Self { inner, side } = self.clone();
         Box::pin(async move {
             let result = side.pace(inner, parts, body, due, &report).await;
@@ -80,12 +83,12 @@ impl Client {
         due: Option<Due>,
         report: &Report,
     ) -> Result<Response<Body>, CallError> {
-        let Some(limits) = self.rules.find((&parts).into()) else {
+        let Some(limits) = self.rules.find(&(&parts).into()) else {
             let sending = call::send(&mut inner, Request::from_parts(parts, body));
             return Ok(sending.await?.map(Body::new));
         };
         report.set_held(true);
-        let (time, request) = (self.time(), Head::from(&parts));
+        let (time, request) = (self.time(), &Head::from(&parts));
         let started = time.now();
         let (id, endpoint) = (self.pool_id(request), self.endpoint(request));
         let pool = self.pools.get(id, started);
@@ -136,28 +139,28 @@ impl Client {
     }
 
     /// The prefix keeps a client's counts apart from those of a server on the same store.
-    fn digest(&self, kind: &[u8], name: &[u8]) -> Id {
-        self.declared.counter.shared.store.digest(&[b"\xffclient ", kind, name].concat())
+    fn digest(&self, kind: &[u8], [first, second]: &Name<'_>) -> Id {
+        self.declared.counter.shared.store.digest(&[b"\xffclient ", kind, first, second])
     }
 
-    fn pool_id(&self, request: Head<'_>) -> Id {
-        let mut name = Name::new();
-        if self.caller.as_ref().is_none_or(|caller| caller.identify(request, &mut name).is_err()) {
-            name.clear();
-            for header in CREDENTIALS {
-                name.push(b'\n');
-                name.extend_from_slice(
+    fn pool_id(&self, request: &Head<'_>) -> Id {
+        let mut origin = SmallVec::<[u8; 128]>::new();
+        call::write_origin(request.uri, &mut origin);
+        let named =
+            |caller: &Caller| caller.identify(request, |name| self.digest(&origin, name)).ok();
+        self.caller.as_ref().and_then(named).unwrap_or_else(|| {
+            for header in &CREDENTIALS {
+                origin.push(b'\n');
+                origin.extend_from_slice(
                     request.headers.get(header).map_or(&[], |value| value.as_bytes()),
                 );
             }
-        }
-        let mut origin = Name::new();
-        call::write_origin(request.uri, &mut origin);
-        self.digest(&origin, &name)
+            self.digest(&origin, &Name::default())
+        })
     }
 
     /// The method and path, less the segments that look like identifiers.
-    fn endpoint(&self, request: Head<'_>) -> u64 {
+    fn endpoint(&self, request: &Head<'_>) -> u64 {
         let mut hasher = self.hasher.build_hasher();
         request.method.hash(&mut hasher);
         for segment in request.uri.path().split('/') {
@@ -169,19 +172,17 @@ impl Client {
         hasher.finish()
     }
 
-    async fn units(&self, limits: &[Limit], request: Head<'_>, pool: Id) -> Units {
+    async fn units(&self, limits: &[Limit], request: &Head<'_>, pool: Id) -> Units {
         let mut units = Units::new();
         for limit in limits.iter().filter(|limit| !limit.is_shadow()) {
             let quota = match &limit.plan {
                 Some(Plan::Later(plan)) => limit.quota_from(
-                    self.time().timeout(self.store_timeout, plan(request)).await.flatten(),
+                    self.time().timeout(self.store_timeout, plan(*request)).await.flatten(),
                 ),
                 _ => limit.quota_now(request),
             };
-            let named = |caller: &Caller| {
-                let mut name = Name::new();
-                caller.identify(request, &mut name).ok().map(|()| self.digest(b"\n", &name))
-            };
+            let named =
+                |caller: &Caller| caller.identify(request, |name| self.digest(b"\n", name)).ok();
             let caller = limit.caller.as_ref().or(self.caller.as_ref()).and_then(named);
             units.push(Unit::new(
                 limit,

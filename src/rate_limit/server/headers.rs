@@ -1,7 +1,7 @@
 use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
-use http::header::{Entry, RETRY_AFTER};
+use http::header::RETRY_AFTER;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::verdict::{Row, Tally};
@@ -180,20 +180,15 @@ impl Report {
             }
         }
         if let Some((limit, remaining)) = self.counts {
-            match headers.try_entry(wire::REMAINING).ok()? {
-                Entry::Vacant(entry) => {
-                    _ = entry.try_insert(wire::number(remaining.into())).ok()?
+            // Another limiter may have been here, and the tighter of the two is the truth.
+            if let Some(theirs) =
+                headers.try_insert(wire::REMAINING, wire::number(remaining.into())).ok()?
+            {
+                let count = theirs.to_str().ok().and_then(|text| text.parse::<u32>().ok());
+                if count.is_some_and(|count| count <= remaining) {
+                    return headers.try_insert(wire::REMAINING, theirs).ok().map(drop);
                 }
-                // Another limiter has been here, and the tighter of the two is the truth.
-                Entry::Occupied(mut entry) => {
-                    let theirs =
-                        entry.get().to_str().ok().and_then(|text| text.parse::<u32>().ok());
-                    if theirs.is_some_and(|theirs| theirs <= remaining) {
-                        return None;
-                    }
-                    entry.insert(wire::number(remaining.into()));
-                    headers.remove(wire::RESET);
-                }
+                headers.remove(wire::RESET);
             }
             headers.try_insert(wire::LIMIT, wire::number(limit.into())).ok()?;
         }

@@ -43,7 +43,11 @@ impl RateLimitLayer<Server> {
         let name = limit.caller.as_ref().unwrap_or(&self.side.caller).name_of(caller.as_ref());
         let counter = self.side.counter.clone();
         Ok(Meter {
-            charge: limit.charge(counter.shared.store.digest(&name), limit.quota, Action::Spend(0)),
+            charge: limit.charge(
+                counter.shared.store.digest(&[&name]),
+                limit.quota,
+                Action::Spend(0),
+            ),
             counter,
         })
     }

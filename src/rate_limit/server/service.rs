@@ -1,6 +1,6 @@
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use http::header::{ACCESS_CONTROL_REQUEST_METHOD, CONTENT_TYPE, ORIGIN};
@@ -19,7 +19,7 @@ use crate::config::{BoxFuture, opaque_debug};
 use crate::head::Head;
 use crate::rate_limit::Outage;
 use crate::rate_limit::limit::Plan;
-use crate::ready::{self, Call, Inner};
+use crate::ready::{self, Inner};
 use crate::refusal::{Reason, Refusal};
 use crate::store::{Action, Charge, Id, Standings, StoreFuture};
 
@@ -50,19 +50,27 @@ where
 
     #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (server, head) = (&self.server, Head::from(&request));
+        let (server, head) = (&self.server, &Head::from(&request));
         let mut report = Report::default();
-        let kind = match server.decide(head, || request.body().is_end_stream(), &mut report) {
-            Decision::Admit => {
-                Kind::Admitted { future: ready::call(&mut self.inner, request), report }
-            }
-            Decision::Refuse(refusal) => return server.refuse(head, refusal, report),
+        let is_spared = server.spares(head) && request.body().is_end_stream();
+        let kind = match if is_spared { Decision::Admit } else { server.decide(head, &mut report) }
+        {
+            Decision::Admit => match ready::now(&mut self.inner) {
+                Poll::Ready(Ok(())) => Kind::Admitted { future: self.inner.call(request) },
+                unready => {
+                    let later = ready::later(&mut self.inner, unready, request);
+                    Kind::waiting(async { Ok(later.await?.map(Body::inner)) })
+                }
+            },
+            Decision::Refuse(refusal) => match server.renderer.responder(head).now(refusal) {
+                Ok(response) => Kind::Refused { response: Some(response) },
+                Err(rendering) => Kind::waiting(async { Ok(rendering.await.map(Body::full)) }),
+            },
             Decision::Wait(count) => {
-                let inner = ready::take(&mut self.inner);
-                Kind::Waiting { future: Box::pin(serve(server.clone(), count, inner, request)) }
+                Kind::waiting(serve(server.clone(), count, ready::take(&mut self.inner), request))
             }
         };
-        ResponseFuture { kind }
+        ResponseFuture { kind, report }
     }
 }
 
@@ -80,35 +88,26 @@ struct Count {
 }
 
 impl Server {
-    /// Counts the request if that needs no waiting, and fills in `report`.
+    /// Whether this is a browser's preflight that is not to be counted, given that it has no body.
+    /// One with a body or a credential is a request in disguise.
     #[inline]
-    fn decide(
-        &self,
-        request: Head<'_>,
-        is_empty: impl FnOnce() -> bool,
-        report: &mut Report,
-    ) -> Decision {
-        // A browser's preflight has no body and no credential. One that has is a request in disguise.
-        let is_preflight = request.method == Method::OPTIONS
+    fn spares(&self, request: &Head<'_>) -> bool {
+        request.method == Method::OPTIONS
+            && !self.counts_preflights
             && request.headers.contains_key(ORIGIN)
             && request.headers.contains_key(ACCESS_CONTROL_REQUEST_METHOD)
             && !request.headers.contains_key(CONTENT_TYPE)
-            && is_empty()
-            && !self.caller.is_named(request);
-        if is_preflight && !self.counts_preflights {
-            return Decision::Admit;
-        }
-        match self.rules.find(request).filter(|rule| !rule.limits.is_empty()) {
-            Some(rule) => self.count(rule, request, report),
-            None => Decision::Admit,
-        }
+            && !self.caller.is_named(request)
     }
 
-    #[inline]
-    fn count(&self, rule: &Arc<Rule>, request: Head<'_>, report: &mut Report) -> Decision {
+    /// Counts the request if that needs no waiting, and fills in `report`.
+    fn decide(&self, request: &Head<'_>, report: &mut Report) -> Decision {
+        let Some(rule) = self.rules.find(request).filter(|rule| !rule.limits.is_empty()) else {
+            return Decision::Admit;
+        };
         let mut charges = Charges::new();
-        if let Err(refusal) = self.charges(rule, request, &mut charges) {
-            return Decision::Refuse(refusal);
+        if let Err(reason) = self.charges(rule, request, &mut charges) {
+            return Decision::Refuse(reason.into());
         }
         if rule.is_involved {
             return Decision::Wait(Box::new(Count { rule: rule.clone(), charges, started: None }));
@@ -128,22 +127,22 @@ impl Server {
     fn charges(
         &self,
         rule: &Rule,
-        request: Head<'_>,
+        request: &Head<'_>,
         charges: &mut Charges,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), Reason> {
         let mut usual = None;
         for limit in &rule.limits {
             let caller = match (&limit.caller, usual) {
                 (None, Some(caller)) => caller,
                 (own, _) => {
-                    let mut name = Name::new();
-                    match own.as_ref().unwrap_or(&self.caller).identify(request, &mut name) {
-                        Ok(()) => self.counter.shared.store.digest(&name),
+                    let digest = |name: &Name<'_>| self.counter.shared.store.digest(name);
+                    match own.as_ref().unwrap_or(&self.caller).identify(request, digest) {
+                        Ok(caller) => caller,
                         Err(_) if limit.is_shadow() => {
-                            charges.push(limit.charge(Id([0; 16]), limit.quota, Action::Shadow(0)));
+                            charges.push(limit.charge(Id(0), limit.quota, Action::Shadow(0)));
                             continue;
                         }
-                        Err(refusal) => return Err(refusal),
+                        Err(reason) => return Err(reason),
                     }
                 }
             };
@@ -157,26 +156,6 @@ impl Server {
         let mut report = Report::default();
         self.headers.report(tally, refusal, &self.counter.shared.time, &mut report);
         report
-    }
-
-    #[inline(never)]
-    fn refuse<F: Future, B, E>(
-        &self,
-        request: Head<'_>,
-        refusal: Refusal,
-        report: Report,
-    ) -> ResponseFuture<F, Result<Response<Body<B>>, E>> {
-        let finish = move |mut response: Response<Bytes>| {
-            report.write(response.headers_mut());
-            response
-        };
-        let kind = match self.renderer.responder(request).now(refusal) {
-            Ok(response) => Kind::Refused { response: Some(finish(response)) },
-            Err(rendering) => Kind::Waiting {
-                future: Box::pin(async move { Ok(finish(rendering.await).map(Body::full)) }),
-            },
-        };
-        ResponseFuture { kind }
     }
 }
 
@@ -214,7 +193,7 @@ where
             ),
         };
     let mut response = if let Some(refusal) = refusal {
-        let responder = server.renderer.responder(Head::from(&request));
+        let responder = server.renderer.responder(&Head::from(&request));
         responder.refuse(refusal).await
     } else {
         let (parts, body) = inner.oneshot(request).await?.into_parts();
@@ -232,24 +211,27 @@ where
 
 pin_project! {
     /// The future of [`RateLimit`]. Dropping it refunds nothing, but frees a place in flight.
-    pub struct ResponseFuture<F: Future, T> {
+    pub struct ResponseFuture<F, T> {
         #[pin]
         kind: Kind<F, T>,
+        report: Report,
     }
 }
 
 pin_project! {
     #[project = KindProjection]
-    enum Kind<F: Future, T> {
-        Admitted { #[pin] future: Call<F>, report: Report },
+    enum Kind<F, T> {
+        Admitted { #[pin] future: F },
         Refused { response: Option<Response<Bytes>> },
         Waiting { future: BoxFuture<T> },
     }
 }
 
-impl<F: Future, T> std::fmt::Debug for ResponseFuture<F, T> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("ResponseFuture").finish_non_exhaustive()
+opaque_debug!(ResponseFuture<F, T>);
+
+impl<F, T> Kind<F, T> {
+    fn waiting(future: impl Future<Output = T> + Send + 'static) -> Self {
+        Self::Waiting { future: Box::pin(future) }
     }
 }
 
@@ -260,16 +242,19 @@ impl<F: Future<Output = Result<Response<B>, E>>, B, E> Future
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        match self.project().kind.project() {
-            KindProjection::Admitted { future, report } => {
-                let mut response = ready!(future.poll(cx))?;
-                report.write(response.headers_mut());
-                Poll::Ready(Ok(response.map(Body::inner)))
+        let this = self.project();
+        let mut poll = match this.kind.project() {
+            KindProjection::Admitted { future } => {
+                future.poll(cx).map_ok(|response| response.map(Body::inner))
             }
             KindProjection::Refused { response } => {
                 Poll::Ready(Ok(response.take().expect("polled after completion").map(Body::full)))
             }
             KindProjection::Waiting { future } => future.as_mut().poll(cx),
+        };
+        if let Poll::Ready(Ok(response)) = &mut poll {
+            this.report.write(response.headers_mut());
         }
+        poll
     }
 }

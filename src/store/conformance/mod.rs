@@ -90,13 +90,15 @@ pub async fn check_share(store: impl Store) {
 async fn names_stay_distinct(store: Shared) {
     let long = |last| [vec![b'x'; 10 * 1024], vec![last]].concat();
     let names: [&[u8]; 8] = [b"", b"a", b"a\0", b"}x{", b"\xff", b"\xfe", &long(1), &long(2)];
-    let ids: std::collections::HashSet<Id> = names.iter().map(|name| store.digest(name)).collect();
+    let ids: std::collections::HashSet<Id> =
+        names.iter().map(|name| store.digest(&[name])).collect();
     assert_eq!(ids.len(), names.len());
-    assert!(names.iter().all(|name| ids.contains(&store.digest(name))), "digests must not vary");
+    assert!(names.iter().all(|name| ids.contains(&store.digest(&[name]))), "digests must not vary");
+    assert_eq!(store.digest(&[b"a", b"", b"bc"]), store.digest(&[b"abc"]), "parts are one name");
 }
 
 fn random_id() -> Id {
-    Id(uuid::Uuid::new_v4().into_bytes())
+    Id(uuid::Uuid::new_v4().as_u128())
 }
 
 /// Runs `count` futures at once, each in a task.

@@ -3,12 +3,13 @@
 mod records;
 mod windows;
 
+use std::hash::Hasher;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use siphasher::sip128::SipHasher13;
+use siphasher::sip128::{Hasher128, SipHasher13};
 
 use self::records::Records;
 use self::windows::Windows;
@@ -189,8 +190,10 @@ impl Default for MemoryStore {
 impl Store for MemoryStore {
     /// SipHash under a random key, which no other process needs to know.
     #[inline]
-    fn digest(&self, name: &[u8]) -> Id {
-        Id(self.0.hasher.hash(name).as_bytes())
+    fn digest(&self, parts: &[&[u8]]) -> Id {
+        let mut hasher = self.0.hasher;
+        parts.iter().for_each(|part| hasher.write(part));
+        Id(hasher.finish128().into())
     }
 
     #[inline]

@@ -192,7 +192,7 @@ mod tests {
     fn expired_records_and_their_callers_leave_no_memory_behind() {
         let (records, second) = (Records::new(1 << 20, 1 << 20), Duration::from_secs(1));
         for n in 0..1000u128 {
-            let id = Id(n.to_le_bytes());
+            let id = Id(n);
             let key = Key { caller: id, id };
             let claim = Claim {
                 key,

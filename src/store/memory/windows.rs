@@ -42,7 +42,7 @@ impl Windows {
         Self { shards: shards(), budget: Budget::new("max_limit_bytes", max_bytes) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn charge(&self, charges: &[Charge], now: u64) -> StoreFuture<Standings> {
         let [only] = charges else { return StoreFuture::ready(Ok(self.together(charges, now))) };
         let standing = self.apply(&mut self.shards[shard_of(only.caller)].lock(), only, true, now);
@@ -89,11 +89,16 @@ impl Windows {
         standings
     }
 
-    #[inline]
+    #[inline(always)]
     fn apply(&self, shard: &mut Shard, charge: &Charge, admitted: bool, now: u64) -> Standing {
-        self.with(shard, charge, |window, may_grow| {
-            window.apply_within(&charge.quota, charge.action, admitted, now, may_grow)
-        })
+        self.with(
+            shard,
+            charge,
+            #[inline(always)]
+            |window, may_grow| {
+                window.apply_within(&charge.quota, charge.action, admitted, now, may_grow)
+            },
+        )
     }
 
     /// Callers' own windows may fill three quarters of the cap. The rest is for crowds.
@@ -102,7 +107,7 @@ impl Windows {
         self.budget.used() + bytes <= self.budget.max / 4 * 3
     }
 
-    #[inline]
+    #[inline(always)]
     fn with<T>(
         &self,
         shard: &mut Shard,

@@ -28,7 +28,7 @@ macro_rules! owned {
 }
 
 fn by_key<'a>(sql: &'static str, key: &Key) -> Query<'a, Postgres, PgArguments> {
-    query(sql).bind(key.caller.0).bind(key.id.0)
+    query(sql).bind(key.caller.0.to_be_bytes()).bind(key.id.0.to_be_bytes())
 }
 
 fn by_claim<'a>(sql: &'static str, claim: &Claim) -> Query<'a, Postgres, PgArguments> {
@@ -67,7 +67,7 @@ fn record(row: &PgRow) -> Option<(u64, Record)> {
         }
         _ => return None,
     };
-    let fingerprint = Id(row.try_get(4).ok()?);
+    let fingerprint = Id(u128::from_be_bytes(row.try_get(4).ok()?));
     Some((row.try_get::<i64, _>(3).ok()? as u64, Record { fingerprint, progress }))
 }
 
@@ -111,7 +111,8 @@ pub(super) async fn claim(
         } else if !fits {
             return Ok(Err(StoreError::full()));
         }
-        let insert = by_claim(insert, claim).bind(claim.fingerprint.0).bind(claim.committed);
+        let insert =
+            by_claim(insert, claim).bind(claim.fingerprint.0.to_be_bytes()).bind(claim.committed);
         let insert = insert.bind(i64::from(OVERHEAD)).bind(max_caller_bytes.min(1 << 62) as i64);
         let outcome = insert.fetch_one(&mut *connection).await?;
         if outcome.try_get(1)? {

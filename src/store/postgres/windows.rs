@@ -13,7 +13,7 @@ type RowId = [u8; 24];
 
 fn row_id(charge: &Charge) -> RowId {
     let mut id = [0; 24];
-    id[..16].copy_from_slice(&charge.caller.0);
+    id[..16].copy_from_slice(&charge.caller.0.to_be_bytes());
     id[16..].copy_from_slice(&charge.window().to_be_bytes());
     id
 }

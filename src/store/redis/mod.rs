@@ -71,7 +71,7 @@ type Tag = u8;
 const TAGS: usize = 256;
 
 fn tag(caller: Id) -> Tag {
-    caller.0[0]
+    caller.0.to_be_bytes()[0]
 }
 
 impl Keyspace {
@@ -79,7 +79,7 @@ impl Keyspace {
     /// record of another version must be found, and refused.
     fn start_key(&self, caller: Id, key: &mut Vec<u8>) {
         key.clear();
-        let rest = u128::from_be_bytes(caller.0) & (u128::MAX >> 8);
+        let rest = caller.0 & (u128::MAX >> 8);
         _ = write!(key, "{}{{{:02x}}}{rest:030x}:", self.prefix, tag(caller));
     }
 }

@@ -20,7 +20,7 @@ type Reply = Vec<Vec<u8>>;
 impl Keyspace {
     /// Fails if the server may evict keys.
     pub(super) async fn check(&self) -> Result<(), StoreError> {
-        let key = Key { caller: Id([0; 16]), id: Id([0; 16]) };
+        let key = Key { caller: Id(0), id: Id(0) };
         self.run("check", &key, |_| {}, &()).await.map(drop)
     }
 
@@ -30,7 +30,9 @@ impl Keyspace {
         waiter: &impl Wanted,
     ) -> Result<Option<Record>, StoreError> {
         let arguments = |command: &mut Cmd| {
-            owner(claim, command).arg(&claim.fingerprint.0[..]).arg(u8::from(claim.committed));
+            owner(claim, command)
+                .arg(&claim.fingerprint.0.to_be_bytes())
+                .arg(u8::from(claim.committed));
             command.arg(OVERHEAD).arg(self.max_caller_bytes);
         };
         record(self.run("claim", &claim.key, arguments, waiter).await?)
@@ -80,9 +82,11 @@ impl Keyspace {
         let mut record = Vec::new();
         self.start_key(key.caller, &mut record);
         let share = [&record[..], b"share"].concat();
-        _ = write!(record, "r:{:032x}", u128::from_be_bytes(key.id.0));
+        _ = write!(record, "r:{:032x}", key.id.0);
         let arguments = |command: &mut Cmd| {
-            more(command.arg(2).arg(&record).arg(&share).arg(operation).arg(&key.id.0[..]))
+            more(
+                command.arg(2).arg(&record).arg(&share).arg(operation).arg(&key.id.0.to_be_bytes()),
+            )
         };
         let reply: Reply = self.servers.run(tag(key.caller), &SCRIPT, arguments, waiter).await?;
         match &reply[..] {
@@ -124,6 +128,7 @@ fn record(reply: Reply) -> Result<Option<Record>, StoreError> {
         ),
         _ => return Err(unreadable("record")),
     };
-    let fingerprint = Id(fingerprint.try_into().map_err(|_| unreadable("record"))?);
+    let fingerprint =
+        Id(u128::from_be_bytes(fingerprint.try_into().map_err(|_| unreadable("record"))?));
     Ok(Some(Record { fingerprint, progress }))
 }

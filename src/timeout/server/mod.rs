@@ -2,18 +2,19 @@
 
 mod future;
 mod policy;
+mod watch;
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use http::{HeaderName, Request, Response};
-use tower::Service;
+use tower::{Service, ServiceExt};
 use tower_layer::Layer;
 
 pub use self::future::ResponseFuture;
-use self::future::Timed;
 pub use self::policy::TimeoutPolicy;
+use self::watch::Watch;
 use super::TimeoutLayer;
 use crate::body::{Body, HttpBody};
 use crate::clock::Time;
@@ -23,7 +24,7 @@ use crate::ready::{self, Inner};
 use crate::refusal::Renderer;
 use crate::route::{Route, Routes, Table};
 use crate::setup::{Setup, setters};
-use crate::work::Durability;
+use crate::work::{Durability, Durable};
 
 /// The `Side` of a [`TimeoutLayer`] on a server.
 pub struct Server {
@@ -161,25 +162,63 @@ where
 
     #[inline(always)]
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let request = request.map(Body::inner);
-        let (server, head) = (&self.server, Head::from(&request));
+        let mut request = request.map(Body::inner);
+        let (server, head) = (&self.server, &Head::from(&request));
         let policy = server.policies.find(head);
-        if server.durability.marked.find(head).is_none() {
-            let timed = Timed::start(server, policy, Duration::ZERO, &mut self.inner, request);
-            return ResponseFuture::timed(timed);
+        if server.durability.marked.find(head).is_some() {
+            return ResponseFuture::boxed(server.marked(policy.copied(), &mut self.inner, request));
         }
+        let mut watch = Watch::new(server, policy, head, Duration::ZERO);
+        server.limit(policy, request.body_mut());
+        match ready::now(&mut self.inner) {
+            Poll::Ready(Ok(())) => {
+                ResponseFuture::new(watch.scope.run(|| self.inner.call(request)), watch)
+            }
+            unready => {
+                let later = ready::later(&mut self.inner, unready, request);
+                ResponseFuture::boxed(ResponseFuture::new(later, watch))
+            }
+        }
+    }
+}
+
+impl Server {
+    /// Starts the limits on the request's body.
+    #[inline(always)]
+    fn limit<B: HttpBody>(&self, policy: Option<&TimeoutPolicy>, body: &mut Body<B>) {
+        if let Some(policy) = policy
+            && policy.request_body.is_limit_for(body)
+        {
+            *body = policy.request_body.limit(std::mem::take(body), &self.time, None);
+        }
+    }
+
+    /// Serves a request whose handler marks its own commit point.
+    #[inline(never)]
+    fn marked<S, B, ResBody>(
+        self: &Arc<Self>,
+        policy: Option<TimeoutPolicy>,
+        inner: &mut S,
+        mut request: Request<Body<B>>,
+    ) -> Durable<Result<Response<Body<ResBody>>, S::Error>>
+    where
+        S: Inner<Request<Body<B>>, Response = Response<ResBody>>,
+        B: HttpBody,
+        ResBody: HttpBody,
+    {
         // The timeout itself must come first when the two are equal.
         let limit = policy
             .map_or(Duration::ZERO, |policy| policy.limit.saturating_add(Duration::from_secs(1)));
-        let limit = limit.max(server.durability.run_time());
-        let responder = server.renderer.responder(head);
-        let (own, policy, mut inner) =
-            (server.clone(), policy.copied(), ready::take(&mut self.inner));
-        let called = server.time.now();
+        let limit = limit.max(self.durability.run_time());
+        let responder = self.renderer.responder(&Head::from(&request));
+        let (server, inner, called) = (self.clone(), ready::take(inner), self.time.now());
         let work = async move {
-            let since_call = own.time.now().saturating_duration_since(called);
-            Timed::start(&own, policy.as_ref(), since_call, &mut inner, request).await
+            let (policy, since_call) =
+                (policy.as_ref(), server.time.now().saturating_duration_since(called));
+            let watch = Watch::new(&server, policy, &Head::from(&request), since_call);
+            server.limit(policy, request.body_mut());
+            ResponseFuture::new(inner.oneshot(request), watch).await
         };
-        ResponseFuture::durable(server.durability.marked(&server.time, limit, responder, work))
+        self.durability.marked(&self.time, limit, responder, work)
     }
 }
