@@ -12,6 +12,12 @@ pub(crate) fn boxed<T>(make: impl FnOnce() -> T) -> Box<T> {
     Box::write(Box::new_uninit(), make())
 }
 
+/// [`boxed`], for a future.
+#[inline(always)]
+pub(crate) fn pinned<F: Future + Send + 'static>(make: impl FnOnce() -> F) -> BoxFuture<F::Output> {
+    Box::into_pin(boxed(make))
+}
+
 /// A wrong set-up, found when a layer is built. The message names the setting.
 #[derive(Clone, PartialEq, Eq)]
 pub struct ConfigError(String);

@@ -66,14 +66,18 @@ pub(crate) fn send<S: Transport>(
 ) -> impl Future<Output = Result<Response<S::Body>, CallError>> + Send + use<S> {
     let started = match ready::now(inner) {
         Poll::Ready(ready) => Either::Left(ready.map(|()| inner.call(request))),
-        Poll::Pending => Either::Right((ready::take(inner), request)),
+        Poll::Pending => {
+            let mut inner = ready::take(inner);
+            // Boxed, so that other calls do not carry room for a request.
+            Either::Right(Box::pin(
+                async move { inner.ready().await.map(|inner| inner.call(request)) },
+            ))
+        }
     };
     async move {
         let started = match started {
             Either::Left(started) => started,
-            Either::Right((mut inner, request)) => {
-                inner.ready().await.map(|inner| inner.call(request))
-            }
+            Either::Right(starting) => starting.await,
         };
         started.map_err(CallError::unready)?.await.map_err(CallError::transport)
     }

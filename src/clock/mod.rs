@@ -97,15 +97,23 @@ impl Time {
     }
 
     /// Runs `future` for at most `limit`. One that is ready at once touches no timer.
-    pub(crate) async fn timeout<F: Future>(&self, limit: Duration, future: F) -> Option<F::Output> {
-        let mut future = pin!(future);
-        let mut sleep = pin!(None);
-        poll_fn(|cx| match future.as_mut().poll(cx) {
-            Poll::Ready(output) => Poll::Ready(Some(output)),
-            Poll::Pending => poll_lazily(sleep.as_mut(), cx, || self.sleep(limit)).map(|()| None),
-        })
-        .await
+    pub(crate) fn timeout<F: Future>(
+        &self,
+        limit: Duration,
+        future: F,
+    ) -> impl Future<Output = Option<F::Output>> {
+        until(future, move || self.sleep(limit))
     }
+}
+
+/// Runs `future` until the sleep ends, which is only started if `future` has to wait.
+pub(crate) async fn until<F: Future>(future: F, sleep: impl Fn() -> Sleep) -> Option<F::Output> {
+    let (mut future, mut slot) = (pin!(future), pin!(None));
+    poll_fn(|cx| match future.as_mut().poll(cx) {
+        Poll::Ready(output) => Poll::Ready(Some(output)),
+        Poll::Pending => poll_lazily(slot.as_mut(), cx, &sleep).map(|()| None),
+    })
+    .await
 }
 
 /// Polls the future in `slot`, starting it first if there is none.

@@ -11,7 +11,7 @@ use uuid::Uuid;
 use super::IdempotencyLayer;
 use crate::body::{Body, HttpBody};
 use crate::call::{self, CallError, CallFuture, Keyed, Report, Transport};
-use crate::config::{ConfigError, header_name, opaque_debug};
+use crate::config::{ConfigError, header_name, opaque_debug, pinned};
 use crate::route::{Route, Routes, Table};
 use crate::wire;
 
@@ -98,7 +98,10 @@ impl Client {
             return Some(own.clone());
         }
         self.routes.find(&(&*request).into())?;
-        let key = HeaderValue::try_from(Uuid::new_v4().to_string()).ok()?;
+        let key = HeaderValue::from_str(
+            Uuid::new_v4().hyphenated().encode_lower(&mut Uuid::encode_buffer()),
+        )
+        .ok()?;
         request.headers_mut().try_insert(&self.header, key.clone()).ok()?;
         Some(key)
     }
@@ -120,6 +123,6 @@ impl<S: Transport, B: HttpBody> Service<Request<B>> for Idempotency<S> {
             request.extensions_mut().insert(Keyed);
         }
         let sending = call::send(&mut self.inner, request.map(Body::new));
-        Box::pin(async { report.deliver(sending.await) })
+        pinned(|| async { report.deliver(sending.await) })
     }
 }

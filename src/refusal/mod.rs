@@ -133,38 +133,46 @@ impl Refusal {
 
     /// A response with this refusal's status and your JSON as its body.
     pub fn json(&self, body: impl fmt::Display) -> Response<Bytes> {
-        self.response("application/json", body.to_string().into())
+        self.response(
+            const { HeaderValue::from_static("application/json") },
+            body.to_string().into(),
+        )
     }
 
     /// The default response: `application/problem+json` (RFC 9457) with a top-level `code`.
     pub fn problem(&self) -> Response<Bytes> {
         let body = wire::scratch(|json| {
-            let mut put = |parts: &[&str]| {
-                parts.iter().for_each(|part| json.extend_from_slice(part.as_bytes()))
-            };
-            put(&[
-                "{\"title\":\"",
-                self.status.canonical_reason().unwrap_or(""),
-                "\",\"status\":",
-                self.status.as_str(),
-            ]);
-            put(&[",\"code\":\"", self.reason.code(), "\",\"detail\":\"", self.detail, "\""]);
+            let mut put = |text: &str| json.extend_from_slice(text.as_bytes());
+            for (field, value) in [
+                ("{\"title\":\"", self.status.canonical_reason().unwrap_or("")),
+                ("\",\"status\":", self.status.as_str()),
+                (",\"code\":\"", self.reason.code()),
+                ("\",\"detail\":\"", self.detail),
+            ] {
+                put(field);
+                put(value);
+            }
+            put("\"");
             // A limit's name is checked when it is built, and needs no escaping.
             if let Some(limit) = &self.limit {
-                put(&[",\"limit\":\"", limit, "\""]);
+                put(",\"limit\":\"");
+                put(limit);
+                put("\"");
             }
             if let Some(seconds) = self.retry_after_secs() {
-                put(&[",\"retry_after\":", itoa::Buffer::new().format(seconds)]);
+                put(",\"retry_after\":");
+                put(itoa::Buffer::new().format(seconds));
             }
-            put(&["}"]);
+            put("}");
         });
-        self.response("application/problem+json", body)
+        self.response(const { HeaderValue::from_static("application/problem+json") }, body)
     }
 
-    fn response(&self, content_type: &'static str, body: Bytes) -> Response<Bytes> {
+    #[inline]
+    fn response(&self, content_type: HeaderValue, body: Bytes) -> Response<Bytes> {
         let mut response = Response::new(body);
         *response.status_mut() = self.status;
-        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+        response.headers_mut().insert(CONTENT_TYPE, content_type);
         response
     }
 

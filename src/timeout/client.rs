@@ -1,6 +1,7 @@
 //! Ends an attempt, a whole call or a response's body that takes too long.
 
 use std::future::ready;
+use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -12,8 +13,8 @@ use tower_layer::Layer;
 use super::{BodyTimeout, TimeoutLayer};
 use crate::body::{Body, HttpBody};
 use crate::call::{self, CallError, CallFuture, Due, Kind, Report, Stop, Transport};
-use crate::clock::{Clock, Time};
-use crate::config::{ConfigError, opaque_debug};
+use crate::clock::{Clock, Time, until};
+use crate::config::{ConfigError, opaque_debug, pinned};
 use crate::observe;
 use crate::route::{Route, Routes, Table};
 use crate::wire::advice;
@@ -224,8 +225,8 @@ impl Limits {
         time: &Time,
         report: &Report,
     ) -> Result<Response<Body>, CallError> {
-        let result = match self.attempt.iter().chain(&self.call).map(Due::left).min() {
-            Some(limit) => time.timeout(limit, sending).await,
+        let result = match self.attempt.iter().chain(&self.call).map(Due::at).min() {
+            Some(at) => until(sending, move || time.sleep_until(at)).await,
             None => Some(sending.await),
         };
         // tonic enforces `grpc-timeout` too, at both ends, and calls that a cancellation.
@@ -276,8 +277,8 @@ impl<S: Transport, B: HttpBody> Service<Request<B>> for Timeout<S> {
         }
         let sending = call::send(&mut self.inner, request.map(Body::new));
         let time = self.side.time.clone();
-        Box::pin(async move {
-            let result = limits.enforce(sending, &time, &report).await;
+        pinned(|| async move {
+            let result = limits.enforce(pin!(sending), &time, &report).await;
             report.deliver(result)
         })
     }

@@ -2,20 +2,27 @@
 
 use std::time::{Duration, SystemTime};
 
-use http::header::{AsHeaderName, DATE, RETRY_AFTER};
+use http::header::{DATE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::grpc;
 
 pub(crate) const PREVIOUS_ATTEMPTS: HeaderName =
     HeaderName::from_static("grpc-previous-rpc-attempts");
+const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
+const STRIPE_SHOULD_RETRY: HeaderName = HeaderName::from_static("stripe-should-retry");
+const REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
 
-/// A header's text, without the spaces and quotes that some servers add.
-pub(super) fn text(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
-    Some(headers.get(name)?.to_str().ok()?.trim().trim_matches('"'))
+/// A value's text, without the spaces and quotes that some servers add.
+pub(super) fn trimmed(value: &HeaderValue) -> Option<&str> {
+    Some(value.to_str().ok()?.trim().trim_matches('"'))
 }
 
-pub(super) fn flag(headers: &HeaderMap, name: impl AsHeaderName) -> Option<bool> {
+pub(super) fn text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {
+    trimmed(headers.get(name)?)
+}
+
+pub(super) fn flag(headers: &HeaderMap, name: HeaderName) -> Option<bool> {
     text(headers, name)?.to_ascii_lowercase().parse().ok()
 }
 
@@ -40,7 +47,7 @@ pub(crate) fn date(headers: &HeaderMap) -> Option<Duration> {
 
 /// The wait in `retry-after-ms` or `Retry-After`. One that is malformed or already over is none.
 pub(crate) fn retry_after(headers: &HeaderMap, now: Duration) -> Option<Duration> {
-    let millis = text(headers, "retry-after-ms").and_then(decimal).map(|wait| wait / 1000);
+    let millis = text(headers, RETRY_AFTER_MS).and_then(decimal).map(|wait| wait / 1000);
     let seconds = text(headers, RETRY_AFTER)
         .and_then(|text| decimal(text).or_else(|| http_date(text)?.checked_sub(now)));
     [millis, seconds].into_iter().flatten().find(|wait| !wait.is_zero())
@@ -48,12 +55,12 @@ pub(crate) fn retry_after(headers: &HeaderMap, now: Duration) -> Option<Duration
 
 /// The server's own verdict on retrying.
 pub(crate) fn should_retry(headers: &HeaderMap) -> Option<bool> {
-    flag(headers, super::SHOULD_RETRY).or_else(|| flag(headers, "stripe-should-retry"))
+    flag(headers, super::SHOULD_RETRY).or_else(|| flag(headers, STRIPE_SHOULD_RETRY))
 }
 
 pub(crate) fn is_replay(headers: &HeaderMap) -> bool {
     text(headers, super::IDEMPOTENCY_STATUS).is_some_and(|is| is.eq_ignore_ascii_case("replayed"))
-        || flag(headers, "idempotent-replayed") == Some(true)
+        || flag(headers, REPLAYED) == Some(true)
 }
 
 /// A gRPC server's say on retrying (gRFC A6).

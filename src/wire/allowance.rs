@@ -5,10 +5,11 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 use http::header::AGE;
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use sfv::{BareItem, Dictionary, Item, List, ListEntry, Parser};
+use smallvec::SmallVec;
 
-use super::advice::{self, Pushback, decimal, flag, http_date, text};
+use super::advice::{self, Pushback, decimal, flag, http_date, text, trimmed};
 use super::grpc;
 
 /// The tightest quota that a response reports.
@@ -62,6 +63,31 @@ const FAMILIES: &[[&str; 3]] = &families![
 /// The most policies read from one field.
 const MAX_POLICIES: usize = 32;
 
+const GLOBAL: HeaderName = HeaderName::from_static("x-ratelimit-global");
+
+/// The headers that have `limit` in their name, as those of every dialect do. Going through these
+/// few costs less than looking up each dialect's names.
+struct Fields<'a>(SmallVec<[(&'a str, &'a HeaderValue); 8]>);
+
+impl<'a> Fields<'a> {
+    fn of(headers: &'a HeaderMap) -> Self {
+        let fields = headers.iter().map(|(name, value)| (name.as_str(), value));
+        Self(
+            fields
+                .filter(|(name, _)| name.as_bytes().array_windows().any(|part| part == b"limit"))
+                .collect(),
+        )
+    }
+
+    fn lines(&self, name: &str) -> impl Iterator<Item = &'a HeaderValue> {
+        self.0.iter().filter(move |field| field.0 == name).map(|field| field.1)
+    }
+
+    fn text(&self, name: &str) -> Option<&'a str> {
+        trimmed(self.lines(name).next()?)
+    }
+}
+
 /// `None` for a cached response, whose numbers are old.
 pub(crate) fn signal(status: StatusCode, headers: &HeaderMap, now: Duration) -> Option<Signal> {
     if text(headers, AGE).and_then(decimal).is_some_and(|age| !age.is_zero()) {
@@ -69,6 +95,10 @@ pub(crate) fn signal(status: StatusCode, headers: &HeaderMap, now: Duration) -> 
     }
     let allowance = allowance(headers, now);
     let is_empty = allowance.is_some_and(|allowance| allowance.remaining == 0);
+    let code = grpc::status(headers);
+    if status.is_success() && code.is_none() && !is_empty {
+        return Some(Signal { allowance, ..Signal::default() });
+    }
     let reset = allowance.and_then(|allowance| allowance.reset);
     let pushback = advice::pushback(headers);
     let told = match pushback {
@@ -79,7 +109,7 @@ pub(crate) fn signal(status: StatusCode, headers: &HeaderMap, now: Duration) -> 
         pushback == Some(Pushback::Stop) || advice::should_retry(headers) == Some(false);
     // Some servers repeat the reset as `Retry-After` on every response.
     let is_echo = told.zip(reset).is_some_and(|(told, reset)| told.abs_diff(reset).as_secs() < 2);
-    let is_refusal = match (status.as_u16(), grpc::status(headers)) {
+    let is_refusal = match (status.as_u16(), code) {
         (429, _) => !is_hopeless || told.is_some(),
         (403, _) => told.is_some() && (is_empty || !is_echo),
         // The code also stands for a message that is too large.
@@ -96,23 +126,24 @@ pub(crate) fn signal(status: StatusCode, headers: &HeaderMap, now: Duration) -> 
         }
         (told, reset) => told.or(reset),
     };
-    let is_global = is_refusal && (!is_empty || flag(headers, "x-ratelimit-global") == Some(true));
+    let is_global = is_refusal && (!is_empty || flag(headers, GLOBAL) == Some(true));
     Some(Signal { allowance, is_refusal, wait: wait.filter(|wait| !wait.is_zero()), is_global })
 }
 
 fn allowance(headers: &HeaderMap, now: Duration) -> Option<Allowance> {
-    let count = |name| text(headers, name).and_then(count);
+    let fields = &Some(Fields::of(headers)).filter(|fields| !fields.0.is_empty())?;
+    let count = |name| fields.text(name).and_then(count);
     let plain = FAMILIES.iter().filter_map(|&[limit, remaining, until]| {
         let remaining = count(remaining)?;
-        let after = text(headers, "x-ratelimit-reset-after").and_then(decimal);
-        let reset = after.or_else(|| reset(text(headers, until)?, now));
-        let name = text(headers, "x-ratelimit-bucket").or(text(headers, "x-ratelimit-resource"));
+        let after = fields.text("x-ratelimit-reset-after").and_then(decimal);
+        let reset = after.or_else(|| reset(fields.text(until)?, now));
+        let name = fields.text("x-ratelimit-bucket").or(fields.text("x-ratelimit-resource"));
         Some(Allowance { remaining, limit: count(limit), reset, name: name.map(hash) })
     });
     let all = plain
-        .chain(used_of_capacity(headers))
-        .chain(structured(headers, "ratelimit", "ratelimit-policy"))
-        .chain(structured(headers, "beta-ratelimit", "beta-ratelimit-policy"));
+        .chain(used_of_capacity(fields))
+        .chain(structured(fields, "ratelimit", "ratelimit-policy"))
+        .chain(structured(fields, "beta-ratelimit", "beta-ratelimit-policy"));
     all.reduce(|first, second| {
         let name = [first.name, second.name].into_iter().flatten().reduce(u64::wrapping_add);
         let tightness = |one: &Allowance| (one.remaining, Reverse(one.reset));
@@ -146,17 +177,17 @@ fn reset(text: &str, now: Duration) -> Option<Duration> {
     Some(at.saturating_sub(now))
 }
 
-fn used_of_capacity(headers: &HeaderMap) -> Option<Allowance> {
-    let (used, limit) = text(headers, "x-shopify-shop-api-call-limit")?.split_once('/')?;
+fn used_of_capacity(fields: &Fields<'_>) -> Option<Allowance> {
+    let (used, limit) = fields.text("x-shopify-shop-api-call-limit")?.split_once('/')?;
     let (used, limit) = (count(used)?, count(limit)?);
     let remaining = limit.saturating_sub(used);
     Some(Allowance { remaining, limit: Some(limit), reset: None, name: Some(0) })
 }
 
 /// The `RateLimit` field of the IETF drafts: a dictionary in -07, and a list from -08 on.
-fn structured(headers: &HeaderMap, state: &str, policy: &str) -> Vec<Allowance> {
+fn structured(fields: &Fields<'_>, state: &str, policy: &str) -> Vec<Allowance> {
     let field = |name| {
-        let lines: Vec<_> = headers.get_all(name).iter().map(|line| line.as_bytes()).collect();
+        let lines: Vec<_> = fields.lines(name).map(HeaderValue::as_bytes).collect();
         lines.join(&b',')
     };
     let state = field(state);

@@ -17,7 +17,7 @@ use super::policy::Rewrite;
 use super::record::{self, Next};
 use super::{KeyPolicy, Server};
 use crate::body::{Body, HttpBody};
-use crate::config::{BoxFuture, boxed};
+use crate::config::{BoxFuture, pinned};
 use crate::head::Head;
 use crate::observe;
 use crate::ready::{self, Inner};
@@ -54,7 +54,7 @@ impl Keyed {
     {
         let Self { server, policy, key, responder } = self;
         let (parts, body) = request.into_parts();
-        Box::into_pin(boxed(|| async move {
+        pinned(|| async move {
             let refusal = 'refused: {
                 let is_grpc = matches!(responder, Responder::Grpc(Dialect::Native));
                 let grpc = is_grpc.then_some(&server.store.time);
@@ -127,7 +127,7 @@ impl Keyed {
                 }
             };
             Ok(Box::pin(responder.refuse(policy.refusal(refusal))).await)
-        }))
+        })
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::future::pending;
 use std::hash::{BuildHasher, Hash, Hasher};
+use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Instant;
@@ -22,7 +23,7 @@ use super::pool::{Flight, Pool};
 use crate::body::{Body, HttpBody};
 use crate::call::{self, CallError, CallFuture, Due, Kind, Report, Stop, Transport};
 use crate::caller::{Caller, Name};
-use crate::config::opaque_debug;
+use crate::config::{opaque_debug, pinned};
 use crate::head::Head;
 use crate::observe;
 use crate::rate_limit::limit::{Limit, Plan};
@@ -55,7 +56,7 @@ impl<S: Transport, B: HttpBody> Service<Request<B>> for RateLimit<S> {
         let report = Report::attach(&mut parts.extensions);
         let due = Due::of(&(&parts).into(), self.side.time());
         let Self { inner, side } = self.clone();
-        Box::pin(async move {
+        pinned(|| async move {
             let result = side.pace(inner, parts, body, due, &report).await;
             report.deliver(result)
         })
@@ -101,7 +102,7 @@ impl Client {
         let far = self.far.turn(self.hasher.hash_one(&windows), at);
         let mut waiter = Waiter { side: self, pool: &pool, endpoint, units, near, far };
         let admitted = match &due {
-            Some(due) => time.timeout(due.left(), waiter.admit()).await,
+            Some(due) => time.timeout(due.left(), pin!(waiter.admit())).await,
             None => Some(waiter.admit().await),
         };
         if waiter.near.has_joined() {
@@ -127,8 +128,11 @@ impl Client {
             }
             pending().await
         };
-        let response =
-            call::race(call::send(&mut inner, Request::from_parts(parts, body)), following).await?;
+        let sending = call::send(&mut inner, Request::from_parts(parts, body));
+        let response = {
+            let (sending, following) = (pin!(sending), pin!(following));
+            call::race(sending, following).await?
+        };
         flight.land(&response);
         let (parts, body) = response.into_parts();
         let body = match held.and_then(|held| held.answered(&parts)) {
