@@ -1,4 +1,4 @@
-//! What each layer adds to a bare service, and what its unavoidable parts cost.
+//! What each layer adds to a bare service.
 //!
 //! `cargo bench --bench layers [NAME]`. It builds with tokio's `test-util`, which slows the clock a
 //! little, so the comparisons with peers are in `benches/versus`.
@@ -8,25 +8,19 @@ mod timing;
 #[path = "common/traffic.rs"]
 mod traffic;
 
-use std::hint::black_box;
-use std::time::{Duration, Instant};
-
 use axum::body::Body;
 use bytes::Bytes;
-use http::{HeaderName, HeaderValue, Request, Response};
+use http::Request;
 use http_body_util::Full;
-use tower::util::{MapRequest, MapResponse};
-use tower::{Layer, ServiceExt, service_fn};
+use tower::{Layer, service_fn};
 use tower_steady::rate_limit::server::{LimitHeaders, When};
-use tower_steady::store::MemoryStore;
 use tower_steady::{
-    Body as Wrapped, Caller, ClientStack, IdempotencyLayer, Limit, Quota, RateLimitLayer,
-    RetryLayer, ServerStack, Store, TimeoutLayer,
+    Caller, ClientStack, IdempotencyLayer, Limit, Quota, RateLimitLayer, RetryLayer, ServerStack,
+    TimeoutLayer,
 };
-use twox_hash::XxHash3_128;
 
 use self::timing::{Side, Target, in_task, is_wanted, median, overhead, renewed, rounds, side};
-use self::traffic::{API_KEY, Prompt, create, get, hesitant, outgoing, payload, post, router};
+use self::traffic::{Prompt, create, get, hesitant, outgoing, payload, post, router};
 
 const VAST: Quota = Quota::per_minute(1_000_000_000);
 
@@ -35,7 +29,6 @@ fn main() {
     in_task(async {
         server().await;
         client().await;
-        floors().await;
     });
 }
 
@@ -108,45 +101,4 @@ async fn client() {
     row("client-pacing", call(paced.build().unwrap().layer(Prompt))).await;
     row("client-pacing-declared", call(declared.build().unwrap().layer(Prompt))).await;
     row("client-stack", call(stack.build().unwrap().layer(Prompt))).await;
-}
-
-/// One piece of a layer's work, with nothing around it.
-async fn floors() {
-    fn before(work: impl Fn(&Request<Body>) + Send + 'static) -> [Side; 2] {
-        one_caller(MapRequest::new(Prompt, move |request| (work(&request), request).1), 200)
-    }
-    fn after(work: impl Fn(&mut Response<Body>) + Clone + Send + 'static) -> [Side; 2] {
-        one_caller(
-            MapResponse::new(Prompt, move |mut response| (work(&mut response), response).1),
-            200,
-        )
-    }
-    let (store, large) = (MemoryStore::new(), payload(64 * 1024));
-    row("floor-clock", before(|_| _ = black_box(Instant::now()))).await;
-    let digest = move |request: &Request<Body>| {
-        black_box(store.digest(&[request.headers()[API_KEY].as_bytes()]));
-    };
-    row("floor-caller-digest", before(digest)).await;
-    row("floor-hash-64k", before(move |_| _ = black_box(XxHash3_128::oneshot(&large)))).await;
-    let headers = |response: &mut Response<Body>| {
-        const NAMES: [HeaderName; 2] = [
-            HeaderName::from_static("x-ratelimit-limit"),
-            HeaderName::from_static("x-ratelimit-remaining"),
-        ];
-        for name in NAMES {
-            response.headers_mut().insert(name, const { HeaderValue::from_static("600") });
-        }
-    };
-    row("floor-two-headers", after(headers)).await;
-    row("floor-extension", after(|response| _ = response.extensions_mut().insert(1u64))).await;
-    let wrapping = MapRequest::new(Prompt, |request: Request<Body>| request.map(Wrapped::new));
-    let wrapping =
-        MapResponse::new(wrapping, |response: Response<Body>| response.map(Wrapped::new));
-    row("floor-wrapped-bodies", one_caller(wrapping, 200)).await;
-    let timed = service_fn(|request: Request<Body>| async {
-        tokio::time::timeout(Duration::from_secs(30), service_fn(hesitant).oneshot(request))
-            .await
-            .unwrap()
-    });
-    row("floor-timer", [side(service_fn(hesitant), get, 200), side(timed, get, 200)]).await;
 }

@@ -1,5 +1,6 @@
 //! The workloads on which tower-steady is measured beside its peers.
 
+pub mod floors;
 pub mod keys;
 pub mod limits;
 pub mod loopback;

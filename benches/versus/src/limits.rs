@@ -25,6 +25,8 @@ use crate::traffic::{API_KEY, Prompt, get, json};
 pub const VAST: Quota = Quota::per_minute(1_000_000_000);
 /// For many callers, none of whom reaches it.
 pub const USUAL: Quota = Quota::per_minute(600);
+pub const NESTED: [Quota; 3] =
+    [Quota::per_second(100_000_000), VAST, Quota::per_hour(4_000_000_000)];
 pub const TWO_HEADERS: LimitHeaders = LimitHeaders::none().counts(When::Always);
 
 const fn row(name: &'static str, warm_up: u64, sides: fn() -> [Side; 3]) -> Workload {
@@ -115,7 +117,7 @@ pub fn ours(quotas: &[Quota], headers: LimitHeaders) -> RateLimit<Prompt> {
     builder.build().unwrap().layer(Prompt)
 }
 
-fn in_turn<const CALLERS: u64>(number: u64) -> Request<Body> {
+pub fn in_turn<const CALLERS: u64>(number: u64) -> Request<Body> {
     get(number % CALLERS)
 }
 
@@ -134,14 +136,13 @@ fn callers<const CALLERS: u64>(
 
 /// Only the outermost governor writes headers, as the others' would be overwritten.
 fn nested() -> [Side; 3] {
-    let quotas = [Quota::per_second(100_000_000), VAST, Quota::per_hour(4_000_000_000)];
     let silent = |quota| GovernorLayer::new(governed(TextKey, quota).finish().unwrap());
-    let inner = silent(quotas[1]).layer(silent(quotas[2]).layer(Prompt));
+    let inner = silent(NESTED[1]).layer(silent(NESTED[2]).layer(Prompt));
     let request: fn(u64) -> _ = in_turn::<1>;
     [
         side(Prompt, request, 200),
-        side(GovernorLayer::new(governor(TextKey, quotas[0])).layer(inner), request, 200),
-        side(ours(&quotas, TWO_HEADERS), request, 200),
+        side(GovernorLayer::new(governor(TextKey, NESTED[0])).layer(inner), request, 200),
+        side(ours(&NESTED, TWO_HEADERS), request, 200),
     ]
 }
 

@@ -4,6 +4,7 @@ use std::process::Command;
 
 use axum::Router;
 
+use crate::floors;
 use crate::stacks::APPS;
 use crate::table::{Table, hundredths, whole};
 use crate::timing::{in_task, is_wanted, median};
@@ -13,14 +14,17 @@ const POST_SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/post.lua");
 
 pub fn report(table: &mut Table) {
     let get = ["--header", "x-api-key: 0123456789abcdef0123456789abcdef"];
-    for (name, arguments) in [("http-get", get), ("http-keyed-post", ["--script", POST_SCRIPT])] {
+    for (name, arguments, floor) in [
+        ("http-get", get, floors::limited_app as fn() -> Router),
+        ("http-keyed-post", ["--script", POST_SCRIPT], floors::keyed_app),
+    ] {
         if !is_wanted(name) {
             continue;
         }
-        let mut rates = [[0.0; 3]; ROUNDS];
+        let (apps, mut rates) = ([APPS[0], APPS[1], APPS[2], floor], [[0.0; 4]; ROUNDS]);
         for (round, rates) in rates.iter_mut().enumerate() {
-            for side in (0..3).map(|turn| (round + turn) % 3) {
-                rates[side] = in_task(load(APPS[side], arguments));
+            for side in (0..apps.len()).map(|turn| (round + turn) % apps.len()) {
+                rates[side] = in_task(load(apps[side], arguments));
             }
         }
         let kept = |side: usize| median(rates.map(|rates| rates[side] / rates[0]));
@@ -29,6 +33,7 @@ pub fn report(table: &mut Table) {
             ("bare_per_second", whole(median(rates.map(|rates| rates[0])))),
             ("peer_keeps", hundredths(kept(1))),
             ("ours_keeps", hundredths(kept(2))),
+            ("floor_keeps", hundredths(kept(3))),
         ]);
     }
 }

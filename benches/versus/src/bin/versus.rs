@@ -5,7 +5,7 @@ use std::process::Command;
 use serde_json::Value;
 use versus::table::{Table, has_flag, hundredths, whole};
 use versus::timing::{in_task, is_wanted, overhead, prepare, rounds};
-use versus::{Workload, loopback, stalls, workloads};
+use versus::{Workload, floors, loopback, stalls, workloads};
 
 const ROUNDS: usize = 51;
 
@@ -22,9 +22,15 @@ fn main() {
             in_task(profile(workload));
             continue;
         }
-        let [peer, ours] = in_task(async {
-            let times = rounds(&mut workload.warm_sides().await, ROUNDS, workload.batch).await;
-            [1, 2].map(|side| overhead(&times[side], &times[0]))
+        let (peer, ours, floor) = in_task(async {
+            let mut sides = Vec::from(workload.warm_sides().await);
+            if let Some(mut floor) = floors::of(workload.name) {
+                floor.run(workload.warm_up).await;
+                sides.push(floor);
+            }
+            let times = rounds(&mut sides, ROUNDS, workload.batch).await;
+            let added = |side: &Vec<f64>| overhead(side, &times[0]);
+            (added(&times[1]), added(&times[2]), times.get(3).map(added))
         });
         let [peer_allocations, our_allocations] = allocations(workload).unwrap_or_default();
         table.row(&[
@@ -33,6 +39,7 @@ fn main() {
             ("our_ns", whole(ours)),
             // An overhead too small to measure counts as a nanosecond.
             ("ratio", hundredths(peer / ours.max(1.0))),
+            ("floor_ns", floor.map_or(Value::Null, whole)),
             ("peer_allocations", peer_allocations),
             ("our_allocations", our_allocations),
             ("peer", workload.peer.into()),
