@@ -26,8 +26,9 @@ const SHARDS: usize = 1024;
 const SWEEP_STEP: u64 = 10_000;
 /// The entries that one operation may visit while sweeps are behind.
 const SWEEP_BATCH: usize = 1024;
-/// The records that one operation may free. Each costs about a microsecond.
-const SWEEP_RECORDS: usize = 256;
+/// The records that one operation may free. Each costs one microsecond, and up to eight while the
+/// allocator joins the last of many.
+const SWEEP_RECORDS: usize = 32;
 
 /// The default store. It holds until the process ends, and is shared by its clones.
 ///
