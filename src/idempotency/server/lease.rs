@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::Server;
-use crate::clock::poll_lazily;
+use crate::clock::{FOREVER, poll_lazily, until};
 use crate::observe;
 use crate::store::{Change, Claim, Id, Key, Record, StoreError, StoreFuture};
 use crate::work::{Keep, Scope, Stage};
@@ -101,25 +101,29 @@ impl Lease {
             if let Poll::Ready(output) = work.as_mut().poll(cx) {
                 return Poll::Ready(Ok(output));
             }
-            let start = || {
-                Box::pin(
-                    self.server.store.time.timeout(self.server.durability.run_time(), self.renew()),
-                )
-            };
-            poll_lazily(renewals.as_mut(), cx, start).map(|_| Err(Cut::TooLong))
+            let start = || Box::pin(self.renew(self.server.durability.run_time()));
+            poll_lazily(renewals.as_mut(), cx, start).map(|()| Err(Cut::TooLong))
         })
         .await
     }
 
-    /// Never ends. A lost lease needs no action here: the store refuses the commit and the result.
-    async fn renew(&self) {
-        let store = &self.server.store;
-        let in_a_third = || store.time.after(self.claim.lease / 3);
+    /// Ends after `limit`. A lost lease needs no action here: the store refuses the commit and the result.
+    async fn renew(&self, limit: Duration) {
+        let (store, third) = (&self.server.store, (self.claim.lease / 3).min(FOREVER));
+        let (time, started) = (&store.time, store.time.now());
+        let end = started + limit.min(FOREVER);
         loop {
-            let due = *self.next_renewal.lock().get_or_insert_with(in_a_third);
-            store.time.sleep_until(due).await;
-            let next = in_a_third();
-            let _ = store.run("update", store.store.update(&self.claim, Change::Renew)).await;
+            let due = *self.next_renewal.lock().get_or_insert(started + third);
+            // One timer for both, as most handlers end before either.
+            time.sleep_until(due.min(end)).await;
+            if end <= due {
+                return;
+            }
+            let next = time.after(third);
+            let renewal = store.run("update", store.store.update(&self.claim, Change::Renew));
+            if until(renewal, || time.sleep_until(end)).await.is_none() {
+                return;
+            }
             *self.next_renewal.lock() = Some(next);
         }
     }
