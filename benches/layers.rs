@@ -10,8 +10,9 @@ mod traffic;
 
 use axum::body::Body;
 use bytes::Bytes;
-use http::Request;
+use http::{HeaderValue, Request, Response};
 use http_body_util::Full;
+use tower::util::MapResponse;
 use tower::{Layer, service_fn};
 use tower_steady::rate_limit::server::{LimitHeaders, When};
 use tower_steady::{
@@ -100,5 +101,22 @@ async fn client() {
     row("client-key", call(keys.layer(Prompt))).await;
     row("client-pacing", call(paced.build().unwrap().layer(Prompt))).await;
     row("client-pacing-declared", call(declared.build().unwrap().layer(Prompt))).await;
-    row("client-stack", call(stack.build().unwrap().layer(Prompt))).await;
+    row("client-stack", call(stack.clone().build().unwrap().layer(Prompt))).await;
+
+    let (reporting, body) = (MapResponse::new(Prompt, with_quota), payload(1024));
+    let request = move |number| outgoing(number, &body);
+    let stacked = side(stack.build().unwrap().layer(reporting.clone()), request.clone(), 200);
+    row("client-stack-quota", [side(reporting, request, 200), stacked]).await;
+}
+
+fn with_quota(mut response: Response<Body>) -> Response<Body> {
+    for (name, value) in [
+        ("date", "Fri, 15 Jan 2027 08:00:00 GMT"),
+        ("x-ratelimit-limit", "600"),
+        ("x-ratelimit-remaining", "599"),
+        ("x-ratelimit-reset", "1800000060"),
+    ] {
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+    }
+    response
 }

@@ -89,17 +89,21 @@ impl<B> Service<Request<B>> for Prompt {
     }
 }
 
-/// Answers 200 after being pending once.
-pub async fn hesitant<B>(request: Request<B>) -> Result<Response<Body>, Infallible> {
+/// Is pending once, as a handler that asks a database is.
+pub fn pause() -> impl Future<Output = ()> {
     let mut has_waited = false;
-    poll_fn(|cx| {
+    poll_fn(move |cx| {
         if std::mem::replace(&mut has_waited, true) {
             return Poll::Ready(());
         }
         cx.waker().wake_by_ref();
         Poll::Pending
     })
-    .await;
+}
+
+/// Answers 200 after a [`pause`].
+pub async fn hesitant<B>(request: Request<B>) -> Result<Response<Body>, Infallible> {
+    pause().await;
     Prompt.call(request).await
 }
 

@@ -53,9 +53,9 @@ pub fn of(workload: &str) -> Option<Side> {
         "key-replay-1k" | "key-replay-64k" => {
             side(keys(service_fn(create)), move |_| post::<Full<Bytes>>(0, 0, &body), 201)
         }
-        "stack-get" => side(limited_app(), |_| get(0), 200),
-        "stack-first" => renewed(keyed_app, move |key| post::<Body>(0, key, &body), 201),
-        "stack-replay" => side(keyed_app(), move |_| post::<Body>(0, 0, &body), 201),
+        "stack-get" => side(limited(router()), |_| get(0), 200),
+        "stack-first" => renewed(|| keyed(router()), move |key| post::<Body>(0, key, &body), 201),
+        "stack-replay" => side(keyed(router()), move |_| post::<Body>(0, 0, &body), 201),
         _ => return None,
     })
 }
@@ -233,11 +233,11 @@ where
 }
 
 /// The floor of the rate limit, as a layer in axum.
-pub fn limited_app() -> Router {
-    router().layer(layer_fn(|route: Route| limit([VAST], route))).with_state(())
+pub fn limited(router: Router) -> Router {
+    router.layer(layer_fn(|route: Route| limit([VAST], route))).with_state(())
 }
 
 /// The same around that of the keys. Every request must have a key.
-pub fn keyed_app() -> Router {
-    router().layer(layer_fn(|route: Route| limit([VAST], keys(route)))).with_state(())
+pub fn keyed(router: Router) -> Router {
+    router.layer(layer_fn(|route: Route| limit([VAST], keys(route)))).with_state(())
 }

@@ -5,9 +5,10 @@ use std::process::Command;
 use axum::Router;
 
 use crate::floors;
-use crate::stacks::APPS;
+use crate::stacks::STACKS;
 use crate::table::{Table, hundredths, whole};
 use crate::timing::{in_task, is_wanted, median};
+use crate::traffic::router;
 
 const ROUNDS: usize = 9;
 const POST_SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/post.lua");
@@ -15,16 +16,16 @@ const POST_SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/post.lua");
 pub fn report(table: &mut Table) {
     let get = ["--header", "x-api-key: 0123456789abcdef0123456789abcdef"];
     for (name, arguments, floor) in [
-        ("http-get", get, floors::limited_app as fn() -> Router),
-        ("http-keyed-post", ["--script", POST_SCRIPT], floors::keyed_app),
+        ("http-get", get, floors::limited as fn(Router) -> Router),
+        ("http-keyed-post", ["--script", POST_SCRIPT], floors::keyed),
     ] {
         if !is_wanted(name) {
             continue;
         }
-        let (apps, mut rates) = ([APPS[0], APPS[1], APPS[2], floor], [[0.0; 4]; ROUNDS]);
+        let (stacks, mut rates) = ([STACKS[0], STACKS[1], STACKS[2], floor], [[0.0; 4]; ROUNDS]);
         for (round, rates) in rates.iter_mut().enumerate() {
-            for side in (0..apps.len()).map(|turn| (round + turn) % apps.len()) {
-                rates[side] = in_task(load(apps[side], arguments));
+            for side in (0..stacks.len()).map(|turn| (round + turn) % stacks.len()) {
+                rates[side] = in_task(load(stacks[side], arguments));
             }
         }
         let kept = |side: usize| median(rates.map(|rates| rates[side] / rates[0]));
@@ -38,11 +39,11 @@ pub fn report(table: &mut Table) {
     }
 }
 
-/// The requests that `app` serves in a second.
-async fn load(app: fn() -> Router, arguments: [&'static str; 2]) -> f64 {
+/// The requests that a router in `stack` serves in a second.
+async fn load(stack: fn(Router) -> Router, arguments: [&'static str; 2]) -> f64 {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}/orders", listener.local_addr().unwrap());
-    tokio::spawn(axum::serve(listener, app()).into_future());
+    tokio::spawn(axum::serve(listener, stack(router())).into_future());
     let wrk =
         move || Command::new("wrk").args(["-t1", "-c64", "-d1s"]).args(arguments).arg(url).output();
     let output = tokio::task::spawn_blocking(wrk).await.unwrap().expect("wrk must be installed");
