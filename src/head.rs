@@ -37,7 +37,7 @@ impl<'a> Head<'a> {
     }
 
     #[inline(never)]
-    pub(crate) fn to_parts(&self) -> Parts {
+    pub(crate) fn cloned_parts(&self) -> Parts {
         let (mut parts, ()) = Request::new(()).into_parts();
         parts.method = self.method.clone();
         parts.uri = self.uri.clone();

@@ -20,14 +20,14 @@ pub(crate) fn take<S: Clone>(service: &mut S) -> S {
     mem::replace(service, clone)
 }
 
-/// Calls `service` once it is ready, given that [`now`] gave the answer `unready`.
+/// Fails with the error that [`now`] gave, if any, and otherwise calls `service` once it is ready.
 #[cold]
 pub(crate) fn later<S: Inner<R>, R: Send + 'static>(
     service: &mut S,
-    unready: Poll<Result<(), S::Error>>,
+    answer: Poll<Result<(), S::Error>>,
     request: R,
 ) -> BoxFuture<Result<S::Response, S::Error>> {
-    match unready {
+    match answer {
         Poll::Ready(Err(error)) => Box::pin(async { Err(error) }),
         _ => Box::pin(take(service).oneshot(request)),
     }

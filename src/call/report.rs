@@ -154,12 +154,11 @@ impl Report {
     }
 
     pub(crate) fn ride<B>(self, response: &mut Response<B>) {
-        // In a stack, the innermost layer has done it.
-        if response.extensions().get::<Self>().is_some_and(|own| Arc::ptr_eq(&own.0, &self.0)) {
-            return;
-        }
         self.0.lock().is_replay = advice::is_replay(response.headers());
-        response.extensions_mut().insert(self);
+        // In a stack, an inner layer has put it there, and looking costs less than allocating.
+        if !response.extensions().get::<Self>().is_some_and(|own| Arc::ptr_eq(&own.0, &self.0)) {
+            response.extensions_mut().insert(self);
+        }
     }
 
     pub(crate) fn set_key(&self, key: HeaderValue) {

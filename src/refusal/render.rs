@@ -68,7 +68,7 @@ impl Renderer {
             (None, Kind::Problem) => Responder::Problem,
             (None, Kind::Plain(render)) => Responder::Plain(render.clone()),
             (None, Kind::WithRequest(render)) => {
-                Responder::WithRequest(Box::new((render.clone(), request.to_parts())))
+                Responder::WithRequest(Box::new((render.clone(), request.cloned_parts())))
             }
         }
     }

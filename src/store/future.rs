@@ -82,6 +82,13 @@ pub(crate) struct Bounded {
     failure: Arc<Warning>,
 }
 
+#[derive(Default)]
+struct Waiting {
+    since: Option<Instant>,
+    /// Boxed, so that a request on the memory store does not carry room for a timer.
+    limit: Option<Pin<Box<Sleep>>>,
+}
+
 impl Bounded {
     pub(crate) const TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -104,7 +111,7 @@ impl Bounded {
         name: &'static str,
         mut operation: StoreFuture<T>,
     ) -> impl Future<Output = Result<T, StoreError>> {
-        let mut waiting = None;
+        let mut waiting = Waiting::default();
         poll_fn(move |cx| {
             let result = match operation.now() {
                 Some(result) => result,
@@ -118,24 +125,23 @@ impl Bounded {
         })
     }
 
-    /// `waiting` is boxed so that a request on the memory store does not carry room for a timer.
     fn poll_slow<T>(
         &self,
         name: &'static str,
         operation: &mut StoreFuture<T>,
-        waiting: &mut Option<(Instant, Pin<Box<Sleep>>)>,
+        waiting: &mut Waiting,
         cx: &mut Context<'_>,
     ) -> Poll<Result<T, StoreError>> {
-        let (started, limit) = waiting
-            .get_or_insert_with(|| (self.time.now(), Box::pin(self.time.sleep(self.timeout))));
+        let started = *waiting.since.get_or_insert_with(|| self.time.now());
         let result = match Pin::new(operation).poll(cx) {
             Poll::Ready(result) => result,
             Poll::Pending => {
-                ready!(limit.as_mut().poll(cx));
+                let start = || Box::pin(self.time.sleep(self.timeout));
+                ready!(waiting.limit.get_or_insert_with(start).as_mut().poll(cx));
                 Err(StoreError::new(format!("no answer within {:?}", self.timeout)))
             }
         };
-        observe::time!("store", self.time.now() - *started, operation = name);
+        observe::time!("store", self.time.now() - started, operation = name);
         Poll::Ready(result)
     }
 }

@@ -35,8 +35,8 @@ pub(crate) fn scratch(write: impl FnOnce(&mut BytesMut)) -> Bytes {
     })
 }
 
-/// Numbers below this are written out when the crate is compiled. Quotas are round, so each is
-/// followed by [`ZEROS`] zeros.
+/// Numbers below this are written out when the crate is compiled. Each is followed by [`ZEROS`]
+/// zeros, so that large round numbers, as quotas are, can be cut out too.
 const SMALL: usize = 10_000;
 const ZEROS: usize = 6;
 const ROW: usize = 4 + ZEROS;

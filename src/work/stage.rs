@@ -34,7 +34,8 @@ struct State {
     is_sealed: bool,
     /// From just before the store is asked for the key until it is settled.
     is_holding: bool,
-    /// The key that is held, if the handler is to commit it.
+    /// The key that is held, if the handler is to commit it. A stage is marked before its key is
+    /// claimed or never, so every marked one that holds a key has it here.
     claim: Option<Box<(Arc<Bounded>, Claim)>>,
     /// What an inner timeout wants said while the handler runs on.
     answer: Option<Box<(Responder, Refusal)>>,

@@ -1,5 +1,8 @@
 //! The exact bounds of decisions that the other tests pass through only in the middle.
 
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
 use axum::Router;
 use futures_util::FutureExt;
 use tower_steady::store::*;
@@ -259,4 +262,80 @@ async fn only_a_shadow_limit_that_is_used_up_reports_a_shadow_refusal() {
         .map(|(key, .., count)| (key.key().labels().next().unwrap().value(), count))
         .collect();
     assert_eq!(reported, [("tight", &DebugValue::Counter(2))]);
+}
+
+#[tokio::test]
+async fn a_claim_sweeps_harder_before_it_is_refused_for_room_that_has_expired() {
+    let rig = Rig::default();
+    let store = rig.memory().max_caller_bytes(4 * RECORD).build().unwrap();
+    let in_shard = |shard: u128, caller, number| Claim {
+        key: Key { caller: Id(caller), id: Id(shard << 64 | number) },
+        ..claim(0, 0)
+    };
+    // The sweep meets two hundred records of others before it comes to this caller's four.
+    let others = (1..=200).map(|number| in_shard(1, number, number));
+    for claim in others.chain((0..4).map(|number| in_shard(2, 0, number))) {
+        assert_eq!(store.claim(&claim).await.unwrap(), None);
+    }
+    assert!(store.claim(&in_shard(3, 0, 0)).await.unwrap_err().is_full());
+    rig.clock.advance(secs(100));
+    assert_eq!(store.claim(&in_shard(3, 0, 0)).await.unwrap(), None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handler_is_cut_off_on_time_while_its_renewal_hangs() {
+    let rig = Rig::default();
+    let store = Remote::new(&rig);
+    let keys = IdempotencyLayer::server(caller()).clock(rig.clock.clone()).store(store.clone());
+    let keys = keys.store_timeout(secs(60)).max_run_time(secs(15)).build().unwrap();
+    let reply = keyed("20s effect").start(&rig.handler().layer(keys));
+    rig.pass(secs(1)).await;
+    store.set(Fault::LosesOneReply);
+    rig.pass(secs(13)).await;
+    assert!(!reply.is_finished());
+    rig.pass(secs(1)).await;
+    assert_eq!(reply.now_or_never().unwrap().unwrap().gist(), "504 timeout");
+}
+
+/// Waits once, and then claims to have ended though it has an error to give.
+struct BrokenOff(bool);
+
+impl http_body::Body for BrokenOff {
+    type Data = bytes::Bytes;
+    type Error = &'static str;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<http_body::Frame<Self::Data>, Self::Error>>> {
+        cx.waker().wake_by_ref();
+        let has_waited = std::mem::replace(&mut self.0, true);
+        if has_waited { Poll::Ready(Some(Err("reset"))) } else { Poll::Pending }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_that_breaks_off_while_it_is_awaited_is_never_taken_for_whole() {
+    let rig = Rig::default();
+    let request = keyed("effect").body(axum::body::Body::new(BrokenOff(false)));
+    assert_eq!(request.to(&rig.app(rig.stack())).await.gist(), "400 request_body_unreadable");
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_pause_between_grpc_messages_marks_an_open_stream() {
+    let rig = Rig::default();
+    let (feed, body) = stream();
+    let request = keyed("effect").header("content-type", "application/grpc").body(body);
+    let reply = request.start(&rig.app(rig.stack()));
+    let (whole, begun, rest) = (&b"\0\0\0\0\x01a"[..], &b"\0\0\0\0\x02a"[..], &b"b"[..]);
+    for (piece, pause) in [(whole, 1_500), (whole, 1_500), (begun, 10_000), (rest, 1_500)] {
+        feed.send(data(piece)).unwrap();
+        rig.pass(millis(pause)).await;
+    }
+    drop(feed);
+    assert_eq!(reply.await.unwrap().gist(), "200 1 created");
 }

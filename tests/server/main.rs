@@ -10,6 +10,7 @@ mod limit_headers;
 mod limits;
 mod mounting;
 mod outages;
+mod readiness;
 mod replays;
 mod support;
 mod timeouts;

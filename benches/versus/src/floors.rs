@@ -1,7 +1,7 @@
-//! Each workload's floor: a service that does only what our promises cannot do without.
+//! Floors: services that do only the core of a layer's job, on our memory store and tokio's timer.
 //!
-//! It has no routes, options, errors or waiting, and it writes constants where a layer has to write
-//! numbers.
+//! They have no routes, options, errors or waiting, and write constants where a layer has to write
+//! numbers. Those of the stack have no timeout, and those of the keys store no headers.
 
 use std::convert::Infallible;
 use std::hint::black_box;

@@ -74,12 +74,15 @@ impl Buffer {
         grpc: Option<&Time>,
     ) -> impl Future<Output = Result<(), Reason>> {
         let (mut grpc, mut pause) = (grpc.map(|time| (time, Framing::default())), None);
+        let mut is_waiting = false;
         poll_fn(move |cx| {
             if self.len() == 0 && body.size_hint().lower() > max as u64 {
                 return Poll::Ready(Err(Reason::BodyTooLarge));
             }
-            while !body.is_end_stream() {
+            // A frame that was awaited is read, as a body that broke off meanwhile may claim to have ended.
+            while std::mem::take(&mut is_waiting) || !body.is_end_stream() {
                 let Poll::Ready(frame) = body.as_mut().poll_frame(cx) else {
+                    is_waiting = true;
                     let Some((time, _)) =
                         grpc.as_ref().filter(|(_, framing)| framing.is_between_messages())
                     else {

@@ -43,8 +43,8 @@ pub(super) fn deliver<B: HttpBody>(
     response: Response<B>,
 ) -> (Response<Body<B>>, Next) {
     let (mut parts, body) = response.into_parts();
-    let status = grpc::status(&parts.headers).map(grpc::http_status);
-    let keep = keep(lease, policy, status.unwrap_or(parts.status));
+    let code = grpc::status(&parts.headers);
+    let keep = keep(lease, policy, code.map_or(parts.status, grpc::http_status));
     let size = body.size_hint();
     let is_storable = parts.status != StatusCode::SWITCHING_PROTOCOLS
         && size.lower() <= policy.max_response_bytes as u64;
@@ -53,8 +53,7 @@ pub(super) fn deliver<B: HttpBody>(
         let mut buffer = Buffer::default();
         match take_ready(&mut source, &mut buffer, policy.max_response_bytes) {
             Ready::All => {
-                let change =
-                    ending(lease, policy, parts.status, status, &parts.headers, &mut buffer);
+                let change = ending(lease, policy, parts.status, &parts.headers, code, &mut buffer);
                 (buffer.into_body(), Next::Settle(change))
             }
             Ready::Some(error) => {
@@ -67,6 +66,7 @@ pub(super) fn deliver<B: HttpBody>(
                     policy: policy.clone(),
                     status: parts.status,
                     headers: parts.headers.clone(),
+                    header_code: code,
                     source,
                     buffer,
                     queue,
@@ -100,13 +100,13 @@ fn ending(
     lease: &Lease,
     policy: &KeyPolicy,
     status: StatusCode,
-    early: Option<StatusCode>,
     headers: &HeaderMap,
+    header_code: Option<u8>,
     buffer: &mut Buffer,
 ) -> Change {
-    let code = buffer.trailers.as_deref().and_then(grpc::status).map(grpc::http_status).or(early);
-    let code = code.or_else(|| grpc::web_status(headers, buffer.data()).map(grpc::http_status));
-    match keep(lease, policy, code.unwrap_or(status)) {
+    let code = buffer.trailers.as_deref().and_then(grpc::status).or(header_code);
+    let code = code.or_else(|| grpc::web_status(headers, buffer.data()));
+    match keep(lease, policy, code.map_or(status, grpc::http_status)) {
         Keep::Nothing => Change::Release,
         Keep::Response if buffer.len() <= policy.max_response_bytes => {
             Change::Finish(Some(buffer.save(status, headers)))
@@ -152,6 +152,8 @@ pub(super) struct Pump {
     policy: Arc<KeyPolicy>,
     status: StatusCode,
     headers: HeaderMap,
+    /// The gRPC status in `headers`.
+    header_code: Option<u8>,
     source: Body,
     buffer: Buffer,
     queue: mpsc::UnboundedSender<Piece>,
@@ -177,8 +179,8 @@ impl Pump {
                 &lease,
                 &self.policy,
                 self.status,
-                grpc::status(&self.headers).map(grpc::http_status),
                 &self.headers,
+                self.header_code,
                 &mut self.buffer,
             ),
             _ if lease.stage.kept() == Keep::Nothing => Change::Release,

@@ -3,7 +3,6 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -20,7 +19,7 @@ use crate::body::{Body, HttpBody};
 use crate::config::{BoxFuture, pinned};
 use crate::head::Head;
 use crate::observe;
-use crate::ready::{self, Inner};
+use crate::ready::Inner;
 use crate::refusal::{Reason, Refusal, Responder};
 use crate::store::{Key, Progress, Record, Saved, StoreError};
 use crate::wire::grpc::Dialect;
@@ -91,13 +90,7 @@ impl Keyed {
                 }
 
                 let failure = 'failed: {
-                    let readiness = match ready::now(&mut inner) {
-                        Poll::Ready(readiness) => Ok(readiness),
-                        Poll::Pending => {
-                            lease.keep_during(pin!(poll_fn(|cx| inner.poll_ready(cx)))).await
-                        }
-                    };
-                    match readiness {
+                    match lease.keep_during(pin!(poll_fn(|cx| inner.poll_ready(cx)))).await {
                         Ok(Ok(())) if lease.start() => {}
                         Ok(Ok(())) => break 'failed Failure::Cancelled,
                         Ok(Err(error)) => break 'failed Failure::Inner(error),

@@ -53,8 +53,8 @@ where
         let (server, head) = (&self.server, &Head::from(&request));
         let mut report = Report::default();
         let is_spared = server.spares(head) && request.body().is_end_stream();
-        let kind = match if is_spared { Decision::Admit } else { server.decide(head, &mut report) }
-        {
+        let decision = if is_spared { Decision::Admit } else { server.decide(head, &mut report) };
+        let kind = match decision {
             Decision::Admit => match ready::now(&mut self.inner) {
                 Poll::Ready(Ok(())) => Kind::Admitted { future: self.inner.call(request) },
                 unready => {

@@ -94,7 +94,10 @@ async fn names_stay_distinct(store: Shared) {
         names.iter().map(|name| store.digest(&[name])).collect();
     assert_eq!(ids.len(), names.len());
     assert!(names.iter().all(|name| ids.contains(&store.digest(&[name]))), "digests must not vary");
-    assert_eq!(store.digest(&[b"a", b"", b"bc"]), store.digest(&[b"abc"]), "parts are one name");
+    let name: Vec<u8> = (0..80).collect();
+    for (first, second) in (0..=name.len()).map(|cut| name.split_at(cut)) {
+        assert_eq!(store.digest(&[first, second]), store.digest(&[&name]), "parts are one name");
+    }
 }
 
 fn random_id() -> Id {

@@ -29,6 +29,8 @@ const SWEEP_BATCH: usize = 1024;
 /// The records that one operation may free. Each costs one microsecond, and up to eight while the
 /// allocator joins the last of many.
 const SWEEP_RECORDS: usize = 32;
+/// How often a claim sweeps before it is refused, as its room may be taken by expired records.
+const CLAIM_SWEEPS: usize = 8;
 
 /// The default store. It holds until the process ends, and is shared by its clones.
 ///
@@ -167,12 +169,12 @@ impl Inner {
             self.next_sweep.load(Relaxed).max(now.saturating_sub(SWEEP_STEP * SHARDS as u64));
         let (mut visited, mut allowance) = (0, SWEEP_RECORDS);
         while due <= now && visited < SWEEP_BATCH {
-            visited +=
-                self.windows.sweep(*shard, now) + self.records.sweep(*shard, now, &mut allowance);
+            visited += self.records.sweep(*shard, now, &mut allowance);
             if allowance == 0 {
                 // The next operation goes on with this shard.
                 break;
             }
+            visited += self.windows.sweep(*shard, now);
             *shard = (*shard + 1) % SHARDS;
             due += SWEEP_STEP;
         }
@@ -203,7 +205,9 @@ impl Store for MemoryStore {
     }
 
     fn claim(&self, claim: &Claim) -> StoreFuture<Option<Record>> {
-        StoreFuture::ready(self.0.records.claim(claim, self.tick()))
+        let attempt = || self.0.records.claim(claim, self.tick());
+        let again = |full| (1..CLAIM_SWEEPS).find_map(|_| attempt().ok()).ok_or(full);
+        StoreFuture::ready(attempt().or_else(again))
     }
 
     fn update(&self, claim: &Claim, change: Change) -> StoreFuture<bool> {

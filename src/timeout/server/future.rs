@@ -20,7 +20,7 @@ pin_project! {
     pub struct ResponseFuture<F, T> {
         #[pin]
         inner: Option<F>,
-        // Takes the place of all the rest. An enum of the two would be copied piece by piece.
+        // Serves the request if there is no `inner`. An enum of the two would cost more to move.
         instead: Option<BoxFuture<T>>,
         watch: Watch,
         phase: Phase,

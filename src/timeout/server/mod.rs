@@ -175,7 +175,7 @@ where
                 ResponseFuture::new(watch.scope.run(|| self.inner.call(request)), watch)
             }
             unready => {
-                let later = ready::later(&mut self.inner, unready, request);
+                let later = watch.scope.run(|| ready::later(&mut self.inner, unready, request));
                 ResponseFuture::boxed(ResponseFuture::new(later, watch))
             }
         }
