@@ -1,7 +1,7 @@
 //! Floors: services that do only the core of a layer's job, on our memory store and tokio's timer.
 //!
 //! They have no routes, options, errors or waiting, and write constants where a layer has to write
-//! numbers. Those of the stack have no timeout, and those of the keys store no headers.
+//! numbers. That of the keys stores no headers, and survives no hang-up.
 
 use std::convert::Infallible;
 use std::hint::black_box;
@@ -28,6 +28,7 @@ use tower_steady::{Quota, Store};
 use twox_hash::XxHash3_128;
 
 use crate::limits::{NESTED, USUAL, VAST, in_turn};
+use crate::stacks::hesitant_router;
 use crate::timeouts::LIMIT;
 use crate::timing::{Side, renewed, side};
 use crate::traffic::{
@@ -56,6 +57,10 @@ pub fn of(workload: &str) -> Option<Side> {
         "stack-get" => side(limited(router()), |_| get(0), 200),
         "stack-first" => renewed(|| keyed(router()), move |key| post::<Body>(0, key, &body), 201),
         "stack-replay" => side(keyed(router()), move |_| post::<Body>(0, 0, &body), 201),
+        "stack-get-pending" => side(limited(hesitant_router()), |_| get(0), 200),
+        "stack-first-pending" => {
+            renewed(|| keyed(hesitant_router()), move |key| post::<Body>(0, key, &body), 201)
+        }
         _ => return None,
     })
 }
@@ -145,13 +150,13 @@ fn refusal(quota: Quota) -> impl Floor<Body, Body> {
 }
 
 /// A look for gRPC, bodies that have room for our own, and a tokio timer once the handler waits.
-fn timeout<S: Floor<Own, Body>>(inner: S) -> impl Floor<Body, Own> {
+fn timeout<R>(inner: impl Floor<Own<Body>, R>) -> impl Floor<Body, Own<R>> {
     let look = |request: &Request<Body>| _ = black_box(request.headers().get(CONTENT_TYPE));
     let inner = MapRequest::new(inner, |request: Request<Body>| request.map(Either::Left));
     MapFuture::new(Before { inner, look }, |future| Timed { future, sleep: None })
 }
 
-type Own = Either<Body, Full<Bytes>>;
+type Own<B> = Either<B, Full<Bytes>>;
 
 pin_project! {
     struct Timed<F> {
@@ -162,8 +167,8 @@ pin_project! {
     }
 }
 
-impl<F: Future<Output = Result<Response<Body>, Infallible>>> Future for Timed<F> {
-    type Output = Result<Response<Own>, Infallible>;
+impl<R, F: Future<Output = Result<Response<R>, Infallible>>> Future for Timed<F> {
+    type Output = Result<Response<Own<R>>, Infallible>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
@@ -232,12 +237,12 @@ where
     })
 }
 
-/// The floor of the rate limit, as a layer in axum.
+/// The floors of the rate limit and the timeout, as one layer in axum.
 pub fn limited(router: Router) -> Router {
-    router.layer(layer_fn(|route: Route| limit([VAST], route))).with_state(())
+    router.layer(layer_fn(|route: Route| limit([VAST], timeout(route)))).with_state(())
 }
 
 /// The same around that of the keys. Every request must have a key.
 pub fn keyed(router: Router) -> Router {
-    router.layer(layer_fn(|route: Route| limit([VAST], keys(route)))).with_state(())
+    router.layer(layer_fn(|route: Route| limit([VAST], timeout(keys(route))))).with_state(())
 }

@@ -42,7 +42,7 @@ fn firsts(router: fn() -> Router) -> [Side; 3] {
     })
 }
 
-fn hesitant_router() -> Router {
+pub fn hesitant_router() -> Router {
     let create = async |request: Request<Body>| {
         pause().await;
         create(request).await
