@@ -77,5 +77,5 @@ async fn run_once(store: Shared) -> Result<(), StoreError> {
     let claim = Claim { key, fingerprint: id, token, committed: true, lease: MINUTE, ttl: MINUTE };
     store.claim(&claim).await?;
     let saved = Saved { head: vec![1; 24].into(), body: vec![0; 1000].into() };
-    store.update(&claim, Change::Finish(Some(saved))).await.map(drop)
+    store.update(&claim, &Change::Finish(Some(saved))).await.map(drop)
 }

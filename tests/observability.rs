@@ -42,7 +42,7 @@ impl Store for Silent {
         StoreFuture::boxed(std::future::pending())
     }
 
-    fn update(&self, _: &Claim, _: Change) -> StoreFuture<bool> {
+    fn update(&self, _: &Claim, _: &Change) -> StoreFuture<bool> {
         StoreFuture::boxed(std::future::pending())
     }
 

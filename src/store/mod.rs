@@ -65,7 +65,7 @@ pub trait Store: Send + Sync + 'static {
     /// free or has another token.
     ///
     /// A finished record never changes: `Finish` returns `true` again, and the others `false`.
-    fn update(&self, claim: &Claim, change: Change) -> StoreFuture<bool>;
+    fn update(&self, claim: &Claim, change: &Change) -> StoreFuture<bool>;
 
     /// Returns a key's record, or `None` if it is free.
     fn inspect(&self, key: &Key) -> StoreFuture<Option<Record>>;
@@ -87,7 +87,7 @@ impl<S: Store + ?Sized> Store for Arc<S> {
         (**self).claim(claim)
     }
 
-    fn update(&self, claim: &Claim, change: Change) -> StoreFuture<bool> {
+    fn update(&self, claim: &Claim, change: &Change) -> StoreFuture<bool> {
         (**self).update(claim, change)
     }
 

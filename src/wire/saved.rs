@@ -12,15 +12,12 @@ use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
 const VERSION: u8 = 1;
 
-/// A body up to this size is copied, so that it cannot pin a larger buffer that it was cut from.
-const COPIED: usize = 16 * 1024;
-
 /// A response as a store keeps it: two opaque strings of bytes.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Saved {
     /// The status, headers and trailers, in a versioned format.
     pub head: Bytes,
-    /// The body.
+    /// The body. It may be part of a larger buffer, which a store in memory should not keep alive.
     pub body: Bytes,
 }
 
@@ -44,8 +41,7 @@ impl Saved {
             .map(|fields| 4 + fields.iter().map(field_size).sum::<usize>())
             .sum::<usize>();
         let connection = headers.get_all(CONNECTION);
-        let is_copied = body.len() <= COPIED;
-        let mut bytes = Vec::with_capacity(head_size + if is_copied { body.len() } else { 0 });
+        let mut bytes = Vec::with_capacity(head_size);
         bytes.put_u8(VERSION);
         bytes.put_u16(status.as_u16());
         for fields in sections() {
@@ -60,13 +56,7 @@ impl Saved {
             }
             bytes[count_at..][..4].copy_from_slice(&count.to_be_bytes());
         }
-        if !is_copied {
-            return Self { head: bytes.into(), body: body.clone() };
-        }
-        let head_len = bytes.len();
-        bytes.put_slice(body);
-        let mut body = Bytes::from(bytes);
-        Self { head: body.split_to(head_len), body }
+        Self { head: bytes.into(), body: body.clone() }
     }
 
     /// The response and its trailers; `None` if damaged or of an unknown version.

@@ -85,7 +85,7 @@ impl Work {
     /// up, the store failed, or the route is not marked.
     pub async fn commit(&self) -> Result<(), CommitError> {
         let Some((store, claim)) = self.begin_commit()? else { return Ok(()) };
-        self.confirm(store.run("update", store.store.update(&claim, Change::Commit)).await)
+        self.confirm(store.run("update", store.store.update(&claim, &Change::Commit)).await)
     }
 
     /// Says that the request had no effect, so that its key is freed instead of bound to the response.

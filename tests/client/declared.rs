@@ -165,7 +165,7 @@ impl Store for Remote {
         unreachable!("a client keeps no records")
     }
 
-    fn update(&self, _: &Claim, _: Change) -> StoreFuture<bool> {
+    fn update(&self, _: &Claim, _: &Change) -> StoreFuture<bool> {
         unreachable!("a client keeps no records")
     }
 

@@ -160,7 +160,7 @@ impl Store for Down {
         refused()
     }
 
-    fn update(&self, _: &Claim, _: Change) -> StoreFuture<bool> {
+    fn update(&self, _: &Claim, _: &Change) -> StoreFuture<bool> {
         refused()
     }
 

@@ -41,13 +41,13 @@ async fn a_callers_share_is_exact_and_comes_back_with_each_record() {
     let fits = async |caller, key| store.claim(&claim(caller, key)).await.is_ok();
     for _ in 0..2 {
         assert!(fits(1, 1).await && fits(1, 2).await);
-        assert!(store.update(&claim(1, 1), finish(2 * RECORD)).await.unwrap());
+        assert!(store.update(&claim(1, 1), &finish(2 * RECORD)).await.unwrap());
         assert!(fits(1, 3).await && !fits(1, 4).await && fits(2, 5).await);
         // A request that is already running may take its caller past the share.
-        assert!(store.update(&claim(1, 2), finish(7)).await.unwrap());
+        assert!(store.update(&claim(1, 2), &finish(7)).await.unwrap());
         assert_eq!(store.used_bytes(), 6 * RECORD + 7);
 
-        assert!(store.update(&claim(1, 3), Change::Release).await.unwrap());
+        assert!(store.update(&claim(1, 3), &Change::Release).await.unwrap());
         assert_eq!(store.used_bytes(), 5 * RECORD + 7);
         assert!(!fits(1, 4).await);
         assert!(store.forget(&claim(1, 2).key).await.unwrap());
@@ -69,7 +69,7 @@ async fn the_last_eighth_of_the_store_is_kept_for_responses() {
         assert_eq!(store.claim(&claim(n, n)).await.is_ok(), n < 14);
     }
     for (n, size, is_kept) in [(0, 2 * RECORD + 1, false), (1, 2 * RECORD, true), (2, 1, false)] {
-        assert!(store.update(&claim(n, n), finish(size)).await.unwrap());
+        assert!(store.update(&claim(n, n), &finish(size)).await.unwrap());
         let Some(Progress::Done(saved)) = progress(&store, &claim(n, n)).await else { panic!() };
         assert_eq!(saved.is_some(), is_kept);
     }

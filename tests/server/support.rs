@@ -339,8 +339,9 @@ impl Store for Remote {
         self.send(claim, move |store| store.claim(&claim))
     }
 
-    fn update(&self, &claim: &Claim, change: Change) -> StoreFuture<bool> {
-        self.send((claim, change.clone()), move |store| store.update(&claim, change))
+    fn update(&self, &claim: &Claim, change: &Change) -> StoreFuture<bool> {
+        let change = change.clone();
+        self.send((claim, change.clone()), move |store| store.update(&claim, &change))
     }
 
     fn inspect(&self, &key: &Key) -> StoreFuture<Option<Record>> {

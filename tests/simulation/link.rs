@@ -100,7 +100,7 @@ impl Remote {
         if self.world.has(Sabotage::ForgottenCommits) && change == Change::Commit {
             change = Change::Renew;
         }
-        let is_done = now(self.store.update(&claim, change.clone()))?;
+        let is_done = now(self.store.update(&claim, &change))?;
         match change {
             Change::Release | Change::Abandon if is_done => {
                 self.state.lock().owners.remove(&claim.key);
@@ -185,11 +185,12 @@ impl Store for Link {
         self.send(move |remote| remote.claim(&claim)).0
     }
 
-    fn update(&self, &claim: &Claim, change: Change) -> StoreFuture<bool> {
+    fn update(&self, &claim: &Claim, change: &Change) -> StoreFuture<bool> {
         let world = &self.remote.world;
-        if change == Change::Renew && world.loses_renewals && world.chance(0.8) {
+        if *change == Change::Renew && world.loses_renewals && world.chance(0.8) {
             return StoreFuture::boxed(std::future::pending());
         }
+        let change = change.clone();
         self.send(move |remote| remote.update(claim, change)).0
     }
 

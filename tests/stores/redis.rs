@@ -76,7 +76,7 @@ async fn a_server_that_is_read_only_or_out_of_memory_for_a_while_is_used_again()
     assert!(store.charge(&[charge]).await.is_err());
     assert!(store.claim(&claim()).await.unwrap_err().is_full());
     for change in [Change::Renew, Change::Finish(saved(10))] {
-        assert!(store.update(&running, change).await.unwrap());
+        assert!(store.update(&running, &change).await.unwrap());
     }
     assert_eq!(store.inspect(&running.key).await.unwrap().unwrap().progress, Progress::Done(None));
     redis.tell("CONFIG SET maxmemory 0").await;
@@ -92,7 +92,7 @@ async fn by_default_one_caller_gets_a_quarter_of_the_memory() {
     while let claim = next()
         && store.claim(&claim).await.is_ok()
     {
-        store.update(&claim, Change::Finish(saved(1 << 20))).await.unwrap();
+        store.update(&claim, &Change::Finish(saved(1 << 20))).await.unwrap();
         held += 1;
     }
     assert_eq!((held, store.claim(&claim()).await.unwrap()), (4, None));
@@ -109,7 +109,7 @@ async fn a_server_that_is_filling_up_is_warned_of_before_it_refuses() {
     while !std::fs::read_to_string(&log).unwrap().contains("60% of its `maxmemory`") {
         let claim = claim();
         assert_eq!(store.claim(&claim).await.unwrap(), None);
-        store.update(&claim, Change::Finish(saved(1 << 18))).await.unwrap();
+        store.update(&claim, &Change::Finish(saved(1 << 18))).await.unwrap();
     }
     assert_eq!(store.claim(&claim()).await.unwrap(), None);
 }

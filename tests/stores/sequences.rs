@@ -188,7 +188,7 @@ async fn records(stores: &mut [Timed], seed: u64) {
             0 => (store.forget(&key).await.unwrap(), None),
             1..4 => (false, store.inspect(&key).await.unwrap()),
             4..8 => (false, store.claim(&claim).await.unwrap()),
-            _ => (store.update(&claim, changes[choice % 6].clone()).await.unwrap(), None),
+            _ => (store.update(&claim, &changes[choice % 6]).await.unwrap(), None),
         })
         .await;
     }

@@ -12,7 +12,7 @@ async fn use_once(store: &RedisStore, charge: Charge) -> Claim {
     assert_eq!(act(store, charge, Action::Take(1)).await.remaining, 99);
     let claim = Claim { key: Key { caller: charge.caller, ..claim().key }, ..claim() };
     assert_eq!(store.claim(&claim).await.unwrap(), None);
-    assert!(store.update(&claim, Change::Finish(saved(10))).await.unwrap());
+    assert!(store.update(&claim, &Change::Finish(saved(10))).await.unwrap());
     claim
 }
 

@@ -230,7 +230,7 @@ where
             let mut response = inner.call(request.map(|_| Full::new(body))).await?;
             let body = response.body_mut().frame().await.unwrap().unwrap().into_data().unwrap();
             let saved = Saved { head: Bytes::new(), body: body.clone() };
-            store.update(&claim, Change::Finish(Some(saved))).await.unwrap();
+            store.update(&claim, &Change::Finish(Some(saved))).await.unwrap();
             insert!(response, "idempotency-status", "created");
             Ok(response.map(|_| Full::new(body)))
         }

@@ -60,7 +60,7 @@ impl Fingerprint {
 
     /// A fast hash will do, as a request is only ever compared with one from the same caller.
     pub(crate) fn of(&self, request: &Head<'_>, body: &[u8]) -> Id {
-        let mut parts = Parts::default();
+        let mut parts = Parts::new();
         parts.add(request.method.as_str().as_bytes());
         parts.add(request.full_path().as_bytes());
         let body = match &self.0 {
@@ -69,20 +69,25 @@ impl Fingerprint {
                 parts.add_description(request);
                 let value =
                     matches!(kind, Kind::Json).then(|| serde_json::from_slice(body).ok()).flatten();
-                value.and_then(|value| json(value, 0)).unwrap_or_else(|| XxHash3_128::oneshot(body))
+                value
+                    .and_then(|value| json(value, 0, &mut Parts::new()))
+                    .unwrap_or_else(|| XxHash3_128::oneshot(body))
             }
         };
         parts.add(&body.to_le_bytes());
         // It is stored with its low byte first.
-        Id(parts.hash().swap_bytes())
+        Id(parts.take_hash(0).swap_bytes())
     }
 }
 
 /// Strings of bytes, each after its length so that none can run into the next.
-#[derive(Default)]
-struct Parts(SmallVec<[u8; 256]>);
+struct Parts(Vec<u8>);
 
 impl Parts {
+    fn new() -> Self {
+        Self(Vec::with_capacity(256))
+    }
+
     #[inline]
     fn add(&mut self, part: &[u8]) {
         self.0.extend_from_slice(&(part.len() as u32).to_le_bytes());
@@ -116,29 +121,34 @@ impl Parts {
         }
     }
 
-    fn hash(&self) -> u128 {
-        XxHash3_128::oneshot(&self.0)
+    /// Hashes and removes all from `start` on, so that nested values can share the buffer.
+    fn take_hash(&mut self, start: usize) -> u128 {
+        let hash = XxHash3_128::oneshot(&self.0[start..]);
+        self.0.truncate(start);
+        hash
     }
 }
 
 /// Works on raw values, since parsing would round two long numbers to the same float.
-fn json(value: &RawValue, depth: usize) -> Option<u128> {
-    let (text, mut parts) = (value.get(), Parts::default());
+fn json(value: &RawValue, depth: usize, parts: &mut Parts) -> Option<u128> {
+    let (text, start) = (value.get(), parts.0.len());
     parts.add(text.as_bytes().get(..1)?);
     match text.as_bytes()[0] {
         b'{' if depth < MAX_DEPTH => {
             for (name, value) in serde_json::from_str::<BTreeMap<String, &RawValue>>(text).ok()? {
                 parts.add(name.as_bytes());
-                parts.add(&json(value, depth + 1)?.to_le_bytes());
+                let hash = json(value, depth + 1, parts)?;
+                parts.add(&hash.to_le_bytes());
             }
         }
         b'[' if depth < MAX_DEPTH => {
             for value in serde_json::from_str::<Vec<&RawValue>>(text).ok()? {
-                parts.add(&json(value, depth + 1)?.to_le_bytes());
+                let hash = json(value, depth + 1, parts)?;
+                parts.add(&hash.to_le_bytes());
             }
         }
         b'"' => parts.add(serde_json::from_str::<String>(text).ok()?.as_bytes()),
         _ => parts.add(text.as_bytes()),
     }
-    Some(parts.hash())
+    Some(parts.take_hash(start))
 }

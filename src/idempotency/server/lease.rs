@@ -120,7 +120,7 @@ impl Lease {
                 return;
             }
             let next = time.after(third);
-            let renewal = store.run("update", store.store.update(&self.claim, Change::Renew));
+            let renewal = store.run("update", store.store.update(&self.claim, &Change::Renew));
             if until(renewal, || time.sleep_until(end)).await.is_none() {
                 return;
             }
@@ -129,34 +129,34 @@ impl Lease {
     }
 
     /// What to make of the key when the handler gives no response.
-    pub(super) fn without_response(&self) -> Change {
+    pub(super) fn without_response(&self) -> &'static Change {
         if self.standing == Standing::InUse && self.stage.kept() != Keep::Nothing {
-            Change::Abandon
+            &Change::Abandon
         } else {
-            Change::Release
+            &Change::Release
         }
     }
 
     /// Makes the last change. If the store fails, a task keeps trying.
-    pub(super) async fn settle(&mut self, change: Change) {
+    pub(super) async fn settle(&mut self, change: &Change) {
         let (store, change) = (&self.server.store, self.sealed(change));
-        let started = store.store.update(&self.claim, change.clone());
+        let started = store.store.update(&self.claim, change);
         self.standing = Standing::Gone;
         let answer = store.run("update", started).await;
         if !matches!(answer, Ok(true)) {
             self.stage.seal();
         }
         match answer {
-            Ok(is_ours) => self.server.settled(&self.claim, &change, is_ours),
+            Ok(is_ours) => self.server.settled(&self.claim, change, is_ours),
             Err(_) => self.insist(change, None, false),
         }
         self.let_go();
     }
 
     /// Before a change that may free the key, stops the handler's tasks from committing.
-    fn sealed(&self, change: Change) -> Change {
+    fn sealed<'a>(&self, change: &'a Change) -> &'a Change {
         let may_free = matches!(change, Change::Release | Change::Abandon);
-        if may_free && !self.stage.seal() { Change::Abandon } else { change }
+        if may_free && !self.stage.seal() { &Change::Abandon } else { change }
     }
 
     fn let_go(&mut self) {
@@ -167,17 +167,16 @@ impl Lease {
     /// Repeats `change` for as long as the lease would last. Every change is safe to repeat.
     fn insist(
         &self,
-        change: Change,
+        change: &Change,
         mut started: Option<StoreFuture<bool>>,
         mut may_be_early: bool,
     ) {
-        let (server, claim) = (self.server.clone(), self.claim);
+        let (server, claim, change) = (self.server.clone(), self.claim, change.clone());
         self.server.durability.background.spawn(async move {
             let store = &server.store;
             let (give_up, mut pause) = (store.time.after(claim.lease), Duration::from_millis(50));
             loop {
-                let attempt =
-                    started.take().unwrap_or_else(|| store.store.update(&claim, change.clone()));
+                let attempt = started.take().unwrap_or_else(|| store.store.update(&claim, &change));
                 match store.run("update", attempt).await {
                     // The release may have overtaken the claim that it is meant to undo.
                     Ok(false) if std::mem::take(&mut may_be_early) => pause = store.timeout,
@@ -200,9 +199,9 @@ impl Drop for Lease {
         }
         let change = self.sealed(self.without_response());
         let is_doubtful = self.standing == Standing::Doubtful;
-        let mut started = self.server.store.store.update(&self.claim, change.clone());
+        let mut started = self.server.store.store.update(&self.claim, change);
         match started.now() {
-            Some(Ok(is_ours)) => self.server.settled(&self.claim, &change, is_ours),
+            Some(Ok(is_ours)) => self.server.settled(&self.claim, change, is_ours),
             Some(Err(_)) => self.insist(change, None, is_doubtful),
             None => self.insist(change, Some(started), is_doubtful),
         }

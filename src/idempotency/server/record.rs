@@ -186,7 +186,7 @@ impl Pump {
             _ if lease.stage.kept() == Keep::Nothing => Change::Release,
             _ => Change::Finish(None),
         };
-        lease.settle(change).await;
+        lease.settle(&change).await;
         self.send(Piece::Data(held));
         let _ = self.queue.send(match outcome {
             Ok(Ok(true)) => Piece::Rest(Body::whole(Bytes::new(), self.buffer.trailers)),

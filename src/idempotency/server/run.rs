@@ -106,7 +106,7 @@ impl Keyed {
                         }
                     };
                     match next {
-                        Next::Settle(change) => lease.settle(change).await,
+                        Next::Settle(ref change) => lease.settle(change).await,
                         Next::Stream(pump) => pump.start(lease),
                     }
                     return Ok(response);

@@ -312,7 +312,7 @@ impl Store for Ledger {
         self.store.claim(claim)
     }
 
-    fn update(&self, claim: &Claim, change: Change) -> StoreFuture<bool> {
+    fn update(&self, claim: &Claim, change: &Change) -> StoreFuture<bool> {
         self.store.update(claim, change)
     }
 

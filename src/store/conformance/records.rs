@@ -41,7 +41,7 @@ async fn own(store: &Shared, claim: Claim) -> Claim {
 }
 
 async fn change(store: &Shared, claim: &Claim, change: Change) {
-    assert!(store.update(claim, change.clone()).await.unwrap(), "{change:?} was refused");
+    assert!(store.update(claim, &change).await.unwrap(), "{change:?} was refused");
 }
 
 /// Asserts what both an operator and a rival find.
@@ -96,18 +96,15 @@ pub(super) async fn a_former_owner_is_refused(store: Shared) {
     change(&store, &Claim { lease: SHORT, ..first }, Change::Renew).await;
     outlast(SHORT).await;
     for change in changes() {
-        assert!(!store.update(&first, change.clone()).await.unwrap(), "{change:?} of a free key");
+        assert!(!store.update(&first, &change).await.unwrap(), "{change:?} of a free key");
     }
     let second = own(&store, rival(&first)).await;
     for change in changes() {
-        assert!(
-            !store.update(&first, change.clone()).await.unwrap(),
-            "{change:?} of another's key"
-        );
+        assert!(!store.update(&first, &change).await.unwrap(), "{change:?} of another's key");
     }
     assert_eq!(store.inspect(&first.key).await.unwrap().unwrap().fingerprint, second.fingerprint);
     change(&store, &second, Change::Finish(None)).await;
-    assert!(!store.update(&first, Change::Finish(None)).await.unwrap());
+    assert!(!store.update(&first, &Change::Finish(None)).await.unwrap());
 }
 
 pub(super) async fn a_lapse_after_the_commit_is_unknown(store: Shared) {
@@ -132,7 +129,7 @@ pub(super) async fn a_finished_record_never_changes(store: Shared) {
     for change in changes().into_iter().chain([Change::Finish(Some(response(20)))]) {
         let is_finish = matches!(change, Change::Finish(_));
         let claim = Claim { ttl: SHORT, lease: SHORT, ..claim };
-        assert_eq!(store.update(&claim, change.clone()).await.unwrap(), is_finish, "{change:?}");
+        assert_eq!(store.update(&claim, &change).await.unwrap(), is_finish, "{change:?}");
     }
     outlast(SHORT * 2).await;
     expect(&store, &claim, Progress::Done(saved)).await;
@@ -144,7 +141,7 @@ pub(super) async fn a_finish_and_a_release_do_not_both_win(store: Shared) {
         let both = [Change::Finish(None), Change::Release];
         let [finish, release] = both.map(|change| {
             let store = store.clone();
-            tokio::spawn(async move { store.update(&claim, change).await.unwrap() })
+            tokio::spawn(async move { store.update(&claim, &change).await.unwrap() })
         });
         let is_finished = finish.await.unwrap();
         assert_ne!(is_finished, release.await.unwrap());
@@ -197,7 +194,7 @@ pub(super) async fn any_record_can_be_forgotten(store: Shared) {
         change(&store, &claim, last).await;
         assert!(store.forget(&claim.key).await.unwrap());
         assert!(!store.forget(&claim.key).await.unwrap());
-        assert!(!store.update(&claim, Change::Finish(None)).await.unwrap());
+        assert!(!store.update(&claim, &Change::Finish(None)).await.unwrap());
         own(&store, rival(&claim)).await;
     }
 }

@@ -210,7 +210,7 @@ impl Store for MemoryStore {
         StoreFuture::ready(attempt().or_else(again))
     }
 
-    fn update(&self, claim: &Claim, change: Change) -> StoreFuture<bool> {
+    fn update(&self, claim: &Claim, change: &Change) -> StoreFuture<bool> {
         StoreFuture::ready(Ok(self.0.records.update(claim, change, self.tick())))
     }
 

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
 use parking_lot::Mutex;
 
 use super::{Budget, shard_of, shards};
 use crate::clock::FOREVER;
+use crate::config::boxed;
 use crate::store::{Change, Claim, Id, Key, Progress, Record, Saved, StoreError};
 
 /// What a record costs besides its response: the row, its table slots and allocator headers.
@@ -36,7 +38,34 @@ struct Row {
 
 enum State {
     Leased { until: u64, committed: bool },
-    Done(Option<Saved>),
+    Done(Option<Kept>),
+}
+
+/// A response in one allocation of its own, so that it pins no larger buffer that it was cut from.
+struct Kept {
+    bytes: Bytes,
+    head_len: usize,
+    /// A body that is too large to copy.
+    apart: Option<Bytes>,
+}
+
+impl Kept {
+    const MAX_COPIED: usize = 16 * 1024;
+
+    fn new(Saved { head, body }: &Saved) -> Self {
+        let apart = (body.len() > Self::MAX_COPIED).then(|| body.clone());
+        let bytes = [&head[..], if apart.is_some() { &[] } else { body }].concat().into();
+        Self { bytes, head_len: head.len(), apart }
+    }
+
+    fn saved(&self) -> Saved {
+        let mut rest = self.bytes.clone();
+        Saved { head: rest.split_to(self.head_len), body: self.apart.clone().unwrap_or(rest) }
+    }
+
+    fn size(&self) -> usize {
+        self.bytes.len() + self.apart.as_ref().map_or(0, Bytes::len)
+    }
 }
 
 fn after(now: u64, duration: Duration) -> u64 {
@@ -53,13 +82,13 @@ impl Slot {
         let progress = match &self.row.state {
             State::Leased { until, .. } if *until > now => Progress::Running,
             State::Leased { .. } => Progress::Unknown,
-            State::Done(saved) => Progress::Done(saved.clone()),
+            State::Done(kept) => Progress::Done(kept.as_ref().map(Kept::saved)),
         };
         Record { fingerprint: self.row.fingerprint, progress }
     }
 
     fn size(&self) -> usize {
-        OVERHEAD + if let State::Done(Some(saved)) = &self.row.state { saved.size() } else { 0 }
+        OVERHEAD + if let State::Done(Some(kept)) = &self.row.state { kept.size() } else { 0 }
     }
 }
 
@@ -86,14 +115,17 @@ impl Records {
         {
             return Err(StoreError::full());
         }
-        let row = Box::new(Row { key, fingerprint, token, state: State::Done(None) });
+        let row = boxed(|| Row { key, fingerprint, token, state: State::Done(None) });
         let mut slot = Slot { hash: key.id.halves().0, expires: 0, row };
         slot.lease(claim, after(now, claim.lease), committed);
         table.insert_unique(slot.hash, slot, |slot| slot.hash);
         Ok(None)
     }
 
-    pub(super) fn update(&self, claim: &Claim, change: Change, now: u64) -> bool {
+    pub(super) fn update(&self, claim: &Claim, change: &Change, now: u64) -> bool {
+        // Copied before the lock is taken.
+        let kept =
+            if let Change::Finish(Some(saved)) = change { Some(Kept::new(saved)) } else { None };
         let mut table = self.rows[shard_of(claim.key.id)].lock();
         let Some(slot) =
             self.live(&mut table, &claim.key, now).filter(|slot| slot.row.token == claim.token)
@@ -108,9 +140,9 @@ impl Records {
             Change::Commit => slot.lease(claim, after(now, claim.lease), true),
             Change::Abandon => slot.lease(claim, now, committed),
             Change::Release => slot.expires = now,
-            Change::Finish(saved) => {
+            Change::Finish(_) => {
                 slot.row.state = State::Done(
-                    saved.filter(|saved| self.budget.used() + saved.size() <= self.budget.max),
+                    kept.filter(|kept| self.budget.used() + kept.size() <= self.budget.max),
                 );
                 slot.expires = after(now, claim.ttl);
                 self.account(claim.key.caller, OVERHEAD, slot.size());
@@ -187,6 +219,18 @@ impl Records {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_kept_response_comes_back_whole_and_pins_only_a_large_body() {
+        for size in [0, 1, Kept::MAX_COPIED, Kept::MAX_COPIED + 1] {
+            let buffer: Bytes = (0..2 * Kept::MAX_COPIED).map(|at| at as u8).collect();
+            let saved = Saved { head: buffer.slice(..9), body: buffer.slice(20..20 + size) };
+            let kept = Kept::new(&saved);
+            assert_eq!((kept.saved(), kept.size()), (saved.clone(), saved.size()));
+            drop(saved);
+            assert_eq!(buffer.is_unique(), size <= Kept::MAX_COPIED);
+        }
+    }
 
     #[test]
     fn expired_records_and_their_callers_leave_no_memory_behind() {

@@ -179,8 +179,8 @@ impl Store for PostgresStore {
         })
     }
 
-    fn update(&self, claim: &Claim, change: Change) -> StoreFuture<bool> {
-        let (database, claim) = (self.0.database.clone(), *claim);
+    fn update(&self, claim: &Claim, change: &Change) -> StoreFuture<bool> {
+        let (database, claim, change) = (self.0.database.clone(), *claim, change.clone());
         self.0.turns.run(claim.token, async move |waiter| {
             let work = async |on: &mut PgConnection| records::update(on, &claim, &change).await;
             database.run(Durability::Full, &waiter, work).await

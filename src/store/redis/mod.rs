@@ -185,8 +185,8 @@ impl Store for RedisStore {
         self.0.turns.run(claim.token, async move |waiter| keyspace.claim(&claim, &waiter).await)
     }
 
-    fn update(&self, claim: &Claim, change: Change) -> StoreFuture<bool> {
-        let (keyspace, claim) = (self.0.keyspace.clone(), *claim);
+    fn update(&self, claim: &Claim, change: &Change) -> StoreFuture<bool> {
+        let (keyspace, claim, change) = (self.0.keyspace.clone(), *claim, change.clone());
         let update = async move |waiter| keyspace.update(&claim, &change, &waiter).await;
         self.0.turns.run(claim.token, update)
     }
