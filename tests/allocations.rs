@@ -124,7 +124,7 @@ fn a_first_attempt_allocates_once_for_its_retry() {
 fn a_keyed_request_allocates_a_few_times() {
     let body = payload(1024);
     let bare = count(service_fn(create), |_| post::<Full<Bytes>>(0, 0, &body), 201);
-    for (step, most) in [(1, 8), (0, 2)] {
+    for (step, most) in [(1, 6), (0, 2)] {
         let service = IdempotencyLayer::server(caller()).build().unwrap().layer(service_fn(create));
         let count = count(service, |number| post::<Full<Bytes>>(0, number * step, &body), 201);
         assert!(count - bare <= most * REQUESTS, "{} a request", (count - bare) / REQUESTS);

@@ -20,7 +20,7 @@ use super::server::Server;
 use super::{RetryLayer, RetryPolicy};
 use crate::body::{Body, HttpBody};
 use crate::call::{CallError, Due, Report, Transport};
-use crate::config::{BoxFuture, opaque_debug};
+use crate::config::{BoxFuture, boxed, opaque_debug};
 use crate::head::Head;
 use crate::ready;
 use crate::wire::grpc::Dialect;
@@ -112,10 +112,8 @@ where
         };
         // One allocation costs less than copying all this each time that the future moves.
         let body = Recording::Whole(Bytes::new());
-        let mut call = Box::write(
-            Box::new_uninit(),
-            Call { inner, plan, head: Packed::new(), body, due: None, report, errors },
-        );
+        let mut call =
+            boxed(|| Call { inner, plan, head: Packed::new(), body, due: None, report, errors });
         if call.head.fill(head, request.version()) {
             call.due = Due::of(head, &call.plan.shared.time);
         }

@@ -13,11 +13,13 @@ use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 const VERSION: u8 = 1;
 
 /// A response as a store keeps it: two opaque strings of bytes.
+///
+/// Either may be part of a larger buffer, so a store that keeps them in memory should copy them.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Saved {
     /// The status, headers and trailers, in a versioned format.
     pub head: Bytes,
-    /// The body. It may be part of a larger buffer, which a store in memory should not keep alive.
+    /// The body.
     pub body: Bytes,
 }
 
@@ -34,29 +36,26 @@ impl Saved {
         body: &Bytes,
         trailers: Option<&HeaderMap>,
     ) -> Self {
-        let sections = || [Some(headers), trailers].into_iter().flatten();
-        let field_size =
-            |(name, value): (&HeaderName, &HeaderValue)| 8 + name.as_str().len() + value.len();
-        let head_size = 3 + sections()
-            .map(|fields| 4 + fields.iter().map(field_size).sum::<usize>())
-            .sum::<usize>();
         let connection = headers.get_all(CONNECTION);
-        let mut bytes = Vec::with_capacity(head_size);
-        bytes.put_u8(VERSION);
-        bytes.put_u16(status.as_u16());
-        for fields in sections() {
-            let (count_at, mut count) = (bytes.len(), 0u32);
-            bytes.put_u32(0);
-            for (name, value) in fields.iter().filter(|(name, _)| is_replayed(name, &connection)) {
-                for part in [name.as_str().as_bytes(), value.as_bytes()] {
-                    bytes.put_u32(part.len() as u32);
-                    bytes.put_slice(part);
+        let head = super::scratch(|bytes| {
+            bytes.put_u8(VERSION);
+            bytes.put_u16(status.as_u16());
+            for fields in [Some(headers), trailers].into_iter().flatten() {
+                let (count_at, mut count) = (bytes.len(), 0u32);
+                bytes.put_u32(0);
+                for (name, value) in
+                    fields.iter().filter(|(name, _)| is_replayed(name, &connection))
+                {
+                    for part in [name.as_str().as_bytes(), value.as_bytes()] {
+                        bytes.put_u32(part.len() as u32);
+                        bytes.put_slice(part);
+                    }
+                    count += 1;
                 }
-                count += 1;
+                bytes[count_at..][..4].copy_from_slice(&count.to_be_bytes());
             }
-            bytes[count_at..][..4].copy_from_slice(&count.to_be_bytes());
-        }
-        Self { head: bytes.into(), body: body.clone() }
+        });
+        Self { head, body: body.clone() }
     }
 
     /// The response and its trailers; `None` if damaged or of an unknown version.

@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use bytes::BytesMut;
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use serde_json::value::RawValue;
 use smallvec::SmallVec;
@@ -9,6 +10,7 @@ use twox_hash::XxHash3_128;
 use crate::config::opaque_debug;
 use crate::head::Head;
 use crate::store::Id;
+use crate::wire;
 
 /// What makes a repeated key's request the same as the first. Method and path always count.
 ///
@@ -60,34 +62,33 @@ impl Fingerprint {
 
     /// A fast hash will do, as a request is only ever compared with one from the same caller.
     pub(crate) fn of(&self, request: &Head<'_>, body: &[u8]) -> Id {
-        let mut parts = Parts::new();
-        parts.add(request.method.as_str().as_bytes());
-        parts.add(request.full_path().as_bytes());
+        let whole = || XxHash3_128::oneshot(body);
         let body = match &self.0 {
+            Kind::Exact => whole(),
+            Kind::Json => serde_json::from_slice(body)
+                .ok()
+                .and_then(|value| json(value, 0, &mut Parts(&mut BytesMut::new())))
+                .unwrap_or_else(whole),
             Kind::Custom(essence) => essence(*request, body),
-            kind => {
-                parts.add_description(request);
-                let value =
-                    matches!(kind, Kind::Json).then(|| serde_json::from_slice(body).ok()).flatten();
-                value
-                    .and_then(|value| json(value, 0, &mut Parts::new()))
-                    .unwrap_or_else(|| XxHash3_128::oneshot(body))
-            }
         };
-        parts.add(&body.to_le_bytes());
+        let all = wire::scratch(|buffer| {
+            let mut parts = Parts(buffer);
+            parts.add(request.method.as_str().as_bytes());
+            parts.add(request.full_path().as_bytes());
+            if !matches!(self.0, Kind::Custom(_)) {
+                parts.add_description(request);
+            }
+            parts.add(&body.to_le_bytes());
+        });
         // It is stored with its low byte first.
-        Id(parts.take_hash(0).swap_bytes())
+        Id(XxHash3_128::oneshot(&all).swap_bytes())
     }
 }
 
 /// Strings of bytes, each after its length so that none can run into the next.
-struct Parts(Vec<u8>);
+struct Parts<'a>(&'a mut BytesMut);
 
-impl Parts {
-    fn new() -> Self {
-        Self(Vec::with_capacity(256))
-    }
-
+impl Parts<'_> {
     #[inline]
     fn add(&mut self, part: &[u8]) {
         self.0.extend_from_slice(&(part.len() as u32).to_le_bytes());
@@ -109,7 +110,7 @@ impl Parts {
                     value.iter().filter(|byte| !is_noise(byte)).map(u8::to_ascii_lowercase),
                 );
             }
-            self.0.push(0);
+            self.0.extend_from_slice(&[0]);
         }
         if request.uri.query().is_some() {
             let mut query: SmallVec<[_; 8]> = request.query().collect();
@@ -130,7 +131,7 @@ impl Parts {
 }
 
 /// Works on raw values, since parsing would round two long numbers to the same float.
-fn json(value: &RawValue, depth: usize, parts: &mut Parts) -> Option<u128> {
+fn json(value: &RawValue, depth: usize, parts: &mut Parts<'_>) -> Option<u128> {
     let (text, start) = (value.get(), parts.0.len());
     parts.add(text.as_bytes().get(..1)?);
     match text.as_bytes()[0] {

@@ -153,13 +153,14 @@ impl Client {
         let named =
             |caller: &Caller| caller.identify(request, |name| self.digest(&origin, name)).ok();
         self.caller.as_ref().and_then(named).unwrap_or_else(|| {
+            let mut credentials = SmallVec::<[u8; 128]>::new();
             for header in &CREDENTIALS {
-                origin.push(b'\n');
-                origin.extend_from_slice(
+                credentials.push(b'\n');
+                credentials.extend_from_slice(
                     request.headers.get(header).map_or(&[], |value| value.as_bytes()),
                 );
             }
-            self.digest(&origin, &Name::default())
+            self.digest(&origin, &[&[], &credentials])
         })
     }
 
