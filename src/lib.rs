@@ -55,10 +55,14 @@
 //!
 //! # Features
 //!
-//! The default build has all four layers and the memory store, and no framework or driver.
+//! The default build has all four layers and the memory store, and no framework or driver. For one side
+//! alone, write `default-features = false, features = ["server"]` or `["client"]`.
 //!
 //! | Feature | Adds |
 //! |---|---|
+//! | `server` (default) | `ServerStack`, and the layers' server sides |
+//! | `client` (default) | `ClientStack`, the layers' client sides, and `RetryLayer`, also for a gateway |
+//! | `smooth` (default) | `Quota::smooth`, which is GCRA by governor |
 //! | `axum` | extractors, the peer address from `ConnectInfo`, and the full path inside a nested router |
 //! | `hyper` | knowing which of hyper's errors prove that a request was never sent |
 //! | `reqwest` | `ClientStack::reqwest`, and the stack as reqwest-middleware |
@@ -85,14 +89,21 @@
     doc = "New here? Read [getting started](guide::getting_started). The [`guide`] has a page for each topic."
 )]
 #![cfg_attr(docsrs, feature(doc_cfg))]
+// Features end at the borders of modules, so a module that both sides share has parts that one does not use.
+#![cfg_attr(
+    not(all(feature = "client", feature = "server", feature = "smooth")),
+    allow(dead_code, unused_imports, unused_macros)
+)]
 
 // The ground floor: what the layers share.
 mod body;
+#[cfg(feature = "client")]
 mod call;
 mod caller;
 mod clock;
 mod config;
 mod debug;
+#[cfg(feature = "client")]
 mod destination;
 mod head;
 mod heap;
@@ -101,17 +112,21 @@ mod quota;
 mod ready;
 mod refusal;
 mod route;
+#[cfg(feature = "server")]
 mod setup;
+#[cfg(feature = "server")]
 mod shutdown;
 mod upload;
 mod wire;
 mod work;
 
+pub mod side;
 pub mod store;
 
 // The layers. None imports another.
 pub mod idempotency;
 pub mod rate_limit;
+#[cfg(feature = "client")]
 pub mod retry;
 pub mod timeout;
 
@@ -141,29 +156,40 @@ pub mod guide;
 pub mod properties;
 
 pub use body::{Body, HttpBody};
+#[cfg(feature = "client")]
 pub use call::{CallError, Report, Stop, Transport};
 pub use caller::{Caller, CallerName, Proxies};
 pub use clock::{Clock, ManualClock, SystemClock};
 pub use config::ConfigError;
+#[cfg(feature = "client")]
 pub use destination::DestinationStatus;
 pub use head::Head;
 pub use idempotency::IdempotencyLayer;
+#[cfg(feature = "server")]
 pub use idempotency::server::KeyPolicy;
 pub use quota::{Algorithm, Period, Quota};
+#[cfg(feature = "client")]
 pub use rate_limit::client::Priority;
+#[cfg(feature = "server")]
 pub use rate_limit::server::{Charges, Usage};
 pub use rate_limit::{Limit, Plan, RateLimitLayer};
 pub use ready::Inner;
 pub use refusal::{Reason, Refusal, Renderer};
+#[cfg(feature = "client")]
 pub use retry::{RetryLayer, RetryPolicy};
 pub use route::Route;
+#[cfg(feature = "server")]
 pub use shutdown::shutdown_signal;
-#[cfg(feature = "tonic")]
+#[cfg(all(feature = "client", feature = "tonic"))]
 pub use stack::GrpcChannel;
+#[cfg(feature = "client")]
 pub use stack::client::{ClientService, ClientStack, ClientStackBuilder};
+#[cfg(feature = "server")]
 pub use stack::server::ServerStack;
 pub use store::Store;
 pub use timeout::TimeoutLayer;
+#[cfg(feature = "client")]
 pub use timeout::client::CallTimeout;
+#[cfg(feature = "server")]
 pub use timeout::server::TimeoutPolicy;
 pub use work::{CommitError, Work};

@@ -149,10 +149,7 @@ async fn paced_waiters(waiters: u64) -> Duration {
 }
 
 /// One request runs, and the rest queue behind it until it is let go.
-async fn duplicates(
-    layer: IdempotencyLayer<tower_steady::idempotency::server::Server>,
-    waiters: u64,
-) -> Duration {
+async fn duplicates(layer: IdempotencyLayer, waiters: u64) -> Duration {
     let (gate, caller, body) = (Arc::new(Semaphore::new(0)), fresh(), payload(100));
     let held = gate.clone();
     let service = layer.layer(service_fn(move |request| {

@@ -117,7 +117,7 @@ fn peer(request: &Head<'_>) -> Option<SocketAddr> {
     if let Some(info) = request.extensions.get::<axum::extract::ConnectInfo<SocketAddr>>() {
         return Some(info.0);
     }
-    #[cfg(feature = "tonic")]
+    #[cfg(all(feature = "server", feature = "tonic"))]
     if let Some(info) = request.extensions.get::<tonic::transport::server::TcpConnectInfo>() {
         return info.remote_addr();
     }

@@ -12,10 +12,11 @@ use crate::call::{Call, CallError, Next, Step, StepService, client_service};
 use crate::config::{ConfigError, header_name};
 use crate::debug::opaque_debug;
 use crate::route::{Route, Routes, Table};
+use crate::side;
 use crate::wire;
 
 /// The client side of an [`IdempotencyLayer`].
-pub struct Client {
+pub(crate) struct Client {
     routes: Table<()>,
     header: HeaderName,
 }
@@ -30,7 +31,7 @@ pub struct ClientIdempotencyBuilder {
 
 opaque_debug!(Client);
 
-impl IdempotencyLayer<Client> {
+impl IdempotencyLayer<side::Client> {
     /// Puts a random UUID, unquoted, on each call to the routes that you name. A key that the
     /// caller set is kept. The layer belongs outside the retry layer.
     ///
@@ -73,13 +74,13 @@ impl ClientIdempotencyBuilder {
     /// # Errors
     ///
     /// A route or the header's name is malformed.
-    pub fn build(self) -> Result<IdempotencyLayer<Client>, ConfigError> {
+    pub fn build(self) -> Result<IdempotencyLayer<side::Client>, ConfigError> {
         let side = Client { routes: self.routes.build(None, Ok)?, header: self.header? };
         Ok(IdempotencyLayer { side: Arc::new(side) })
     }
 }
 
-impl<S> Layer<S> for IdempotencyLayer<Client> {
+impl<S> Layer<S> for IdempotencyLayer<side::Client> {
     type Service = Idempotency<S>;
 
     fn layer(&self, inner: S) -> Idempotency<S> {

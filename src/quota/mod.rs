@@ -2,6 +2,8 @@
 
 mod action;
 mod frame;
+#[cfg(feature = "smooth")]
+mod gcra;
 mod log;
 mod period;
 mod smooth;
@@ -139,6 +141,7 @@ impl Quota {
     }
 
     /// Gives units back at an even rate, and lets a rested caller spend `burst` at once.
+    #[cfg(feature = "smooth")]
     #[must_use]
     pub const fn smooth(self, burst: u64) -> Self {
         let interval =

@@ -10,7 +10,7 @@ use std::time::Duration;
 use bytes::{BufMut, Bytes};
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Response, StatusCode};
-use serde::ser::{Serialize, SerializeMap, Serializer};
+use serde_core::ser::{Serialize, SerializeMap, Serializer};
 
 pub use self::render::Renderer;
 pub(crate) use self::render::Responder;

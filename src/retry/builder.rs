@@ -3,14 +3,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::client::Client;
 use super::replicas::Replicas;
-use super::server::Server;
 use super::{Budget, Retrier, RetryLayer, RetryPolicy};
 use crate::clock::{Clock, Time};
 use crate::config::ConfigError;
 use crate::destination::Destinations;
 use crate::route::{Route, Routes};
+use crate::side::{Client, Server};
 
 /// Sets up a [`RetryLayer`].
 #[derive(Clone, Debug)]

@@ -37,17 +37,3 @@ impl<Side> Clone for RetryLayer<Side> {
         Self { retrier: self.retrier.clone(), side: PhantomData }
     }
 }
-
-/// Retries in a client.
-pub mod client {
-    /// The client side of a [`RetryLayer`](super::RetryLayer).
-    #[derive(Clone, Copy, Debug)]
-    pub enum Client {}
-}
-
-/// Retries in a gateway.
-pub mod server {
-    /// The server side of a [`RetryLayer`](super::RetryLayer).
-    #[derive(Clone, Copy, Debug)]
-    pub enum Server {}
-}

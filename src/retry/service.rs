@@ -8,14 +8,13 @@ use http::{Request, Response};
 use tower::Service;
 use tower_layer::Layer;
 
-use super::client::Client;
-use super::server::Server;
 use super::{Retrier, RetryLayer};
 use crate::body::{Body, HttpBody};
 use crate::call::{self, Call, CallError, CallFuture, Failed, Next, StepService, Transport};
 use crate::debug::opaque_debug;
 use crate::heap::{BoxFuture, pinned};
 use crate::ready::{Deferred, Inner};
+use crate::side::{Client, Server};
 
 /// The service that retries.
 pub struct Retry<S, Side>(StepService<Arc<Retrier>, S>, PhantomData<Side>);

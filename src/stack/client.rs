@@ -17,8 +17,9 @@ use crate::idempotency::client::ClientIdempotencyBuilder;
 use crate::idempotency::{self, IdempotencyLayer};
 use crate::rate_limit::client::ClientRateLimitBuilder;
 use crate::rate_limit::{self, Limit, RateLimitLayer};
-use crate::retry::{self, Retrier, RetryBuilder, RetryLayer};
+use crate::retry::{Retrier, RetryBuilder, RetryLayer};
 use crate::route::Route;
+use crate::side;
 use crate::store::Store;
 use crate::timeout::client::ClientTimeoutBuilder;
 use crate::timeout::{self, TimeoutLayer};
@@ -84,7 +85,7 @@ impl Step for Arc<Steps> {
 pub struct ClientStackBuilder {
     timeout: ClientTimeoutBuilder,
     idempotency: ClientIdempotencyBuilder,
-    retry: RetryBuilder<retry::client::Client>,
+    retry: RetryBuilder<side::Client>,
     rate_limit: ClientRateLimitBuilder,
     store: Option<Arc<dyn Store>>,
     store_timeout: Option<Duration>,
@@ -147,7 +148,7 @@ impl ClientStackBuilder {
     /// Sets up the retries.
     pub fn retry(
         self,
-        set_up: impl FnOnce(RetryBuilder<retry::client::Client>) -> RetryBuilder<retry::client::Client>,
+        set_up: impl FnOnce(RetryBuilder<side::Client>) -> RetryBuilder<side::Client>,
     ) -> Self {
         Self { retry: set_up(self.retry), ..self }
     }

@@ -1,13 +1,17 @@
 //! The layers in the right order.
 
+#[cfg(feature = "client")]
 mod adapter;
+#[cfg(feature = "client")]
 pub mod client;
 #[cfg(feature = "reqwest")]
 mod reqwest;
+#[cfg(feature = "server")]
 pub mod server;
-#[cfg(feature = "tonic")]
+#[cfg(all(feature = "client", feature = "tonic"))]
 mod tonic;
 
+#[cfg(feature = "client")]
 pub use self::adapter::{Adapted, AdapterLayer};
-#[cfg(feature = "tonic")]
+#[cfg(all(feature = "client", feature = "tonic"))]
 pub use self::tonic::GrpcChannel;

@@ -19,6 +19,7 @@ use crate::config::ConfigError;
 use crate::debug::opaque_debug;
 use crate::observe;
 use crate::route::{Route, Routes, Table};
+use crate::side;
 use crate::upload::UploadTime;
 use crate::wire::advice;
 use crate::wire::grpc::{self, Dialect};
@@ -89,7 +90,7 @@ impl Default for CallTimeout {
 }
 
 /// The client side of a [`TimeoutLayer`].
-pub struct Client {
+pub(crate) struct Client {
     policies: Arc<Table<CallTimeout>>,
     time: Time,
     part: Part,
@@ -114,7 +115,7 @@ pub struct ClientTimeoutBuilder {
 
 opaque_debug!(Client);
 
-impl TimeoutLayer<Client> {
+impl TimeoutLayer<side::Client> {
     /// Ends a call that takes too long with a [`CallError`].
     ///
     /// The deadline is the earliest of the policy's, the request's `grpc-timeout`, and that of the
@@ -176,7 +177,7 @@ impl ClientTimeoutBuilder {
     /// # Errors
     ///
     /// A route is malformed, or a limit is under 1 ms.
-    pub fn build(self) -> Result<TimeoutLayer<Client>, ConfigError> {
+    pub fn build(self) -> Result<TimeoutLayer<side::Client>, ConfigError> {
         let policies = Arc::new(self.routes.build(Some(self.policy), CallTimeout::checked)?);
         Ok(TimeoutLayer {
             side: Arc::new(Client {
@@ -188,7 +189,7 @@ impl ClientTimeoutBuilder {
     }
 }
 
-impl<S> Layer<S> for TimeoutLayer<Client> {
+impl<S> Layer<S> for TimeoutLayer<side::Client> {
     type Service = Timeout<S>;
 
     fn layer(&self, inner: S) -> Timeout<S> {

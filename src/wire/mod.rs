@@ -1,6 +1,8 @@
 //! How values are written in headers, in gRPC and in stores.
 
+#[cfg(feature = "client")]
 pub(crate) mod advice;
+#[cfg(feature = "client")]
 pub(crate) mod allowance;
 pub(crate) mod forwarded;
 pub(crate) mod grpc;

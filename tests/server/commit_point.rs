@@ -4,7 +4,7 @@ use axum::Router;
 use futures_util::FutureExt;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tower::ServiceExt;
-use tower_steady::idempotency::server::{KeyState, Server};
+use tower_steady::idempotency::server::KeyState;
 use tower_steady::*;
 
 use crate::support::*;
@@ -13,7 +13,7 @@ struct Layers {
     rig: Rig,
     store: Remote,
     app: Router,
-    keys: IdempotencyLayer<Server>,
+    keys: IdempotencyLayer,
 }
 
 /// Only `/marked` is marked, and only the outer layer is told.

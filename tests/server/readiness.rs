@@ -40,12 +40,12 @@ impl<B: HttpBody> Service<Request<B>> for Slow {
     }
 }
 
-fn limits(rig: &Rig) -> RateLimitLayer<rate_limit::server::Server> {
+fn limits(rig: &Rig) -> RateLimitLayer {
     let builder = RateLimitLayer::server(caller()).limit(Limit::new("api", Quota::per_hour(5)));
     builder.clock(rig.clock.clone()).build().unwrap()
 }
 
-fn timeouts(rig: &Rig) -> TimeoutLayer<timeout::server::Server> {
+fn timeouts(rig: &Rig) -> TimeoutLayer {
     TimeoutLayer::server().clock(rig.clock.clone()).handler_commits("/marked").build().unwrap()
 }
 

@@ -30,7 +30,7 @@ use crate::link::{Link, Remote};
 use crate::world::*;
 
 type App<B = Incoming> = BoxCloneService<Request<B>, Response<Body>, BoxError>;
-pub type Keys = IdempotencyLayer<idempotency::server::Server>;
+pub type Keys = IdempotencyLayer;
 
 /// A receipt of more lines than this is too large to store.
 const MAX_LINES: usize = 40;

@@ -5,7 +5,6 @@ use http::Request;
 use http_body_util::Full;
 use idempotent::store::memory::MemoryStore;
 use tower::{Layer, service_fn};
-use tower_steady::idempotency::server::Server;
 use tower_steady::{Caller, IdempotencyLayer};
 
 use crate::Workload;
@@ -29,7 +28,7 @@ pub fn peer() -> idempotent::middleware::IdempotencyLayer<MemoryStore> {
         .scope(|request| text_key(&request.headers))
 }
 
-pub fn ours() -> IdempotencyLayer<Server> {
+pub fn ours() -> IdempotencyLayer {
     IdempotencyLayer::server(Caller::header("x-api-key"))
         .store(tower_steady::store::MemoryStore::new())
         .build()

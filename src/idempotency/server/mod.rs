@@ -40,8 +40,8 @@ use crate::route::{Route, Routes, Table};
 use crate::setup::{Setup, keep, setters};
 use crate::work::{Background, Supervisor};
 
-/// The `Side` of an [`IdempotencyLayer`] on a server.
-pub struct Server {
+/// The rules and the state of an [`IdempotencyLayer`] on a server.
+pub(crate) struct Server {
     scope: Caller,
     /// `None` where no route matches, and the usual policy applies to POST and PATCH.
     pub(crate) routes: Table<Option<Arc<KeyPolicy>>>,
@@ -70,7 +70,7 @@ pub struct IdempotencyBuilder {
 
 opaque_debug!(Server, IdempotencyBuilder);
 
-impl IdempotencyLayer<Server> {
+impl IdempotencyLayer {
     /// Runs a POST or PATCH that has an `Idempotency-Key` once, and replays its response for 24 hours.
     ///
     /// Keys belong to the caller that `scope` names, and nobody else sees their responses. The scope
@@ -161,7 +161,7 @@ impl IdempotencyBuilder {
     /// # Errors
     ///
     /// If a setting is wrong. The message names it.
-    pub fn build(self) -> Result<IdempotencyLayer<Server>, ConfigError> {
+    pub fn build(self) -> Result<IdempotencyLayer, ConfigError> {
         let keys = self.keys(&Background::default())?;
         Ok(IdempotencyLayer { side: Arc::new(self.compile(keys)?) })
     }
@@ -223,7 +223,7 @@ impl IdempotencyBuilder {
     }
 }
 
-impl<S: Clone> Layer<S> for IdempotencyLayer<Server> {
+impl<S: Clone> Layer<S> for IdempotencyLayer {
     type Service = Idempotency<S>;
 
     fn layer(&self, inner: S) -> Idempotency<S> {

@@ -1,4 +1,3 @@
-use super::Server;
 use super::policy::parse_key;
 use crate::caller::CallerName;
 use crate::idempotency::IdempotencyLayer;
@@ -21,7 +20,7 @@ pub enum KeyState {
     Done,
 }
 
-impl IdempotencyLayer<Server> {
+impl IdempotencyLayer {
     /// Looks at one key of the caller with this credential or name.
     ///
     /// ```

@@ -285,12 +285,25 @@ impl KeyPolicy {
 /// The draft asks for a quoted structured string, and most clients send the key bare.
 pub(super) fn parse_key(value: &[u8]) -> Option<Cow<'_, [u8]>> {
     let value = value.trim_ascii();
-    let key = if value.starts_with(b"\"") {
-        let item: sfv::Item = sfv::Parser::new(value).parse().ok()?;
-        Cow::Owned(item.bare_item.as_string()?.as_str().into())
-    } else {
-        Cow::Borrowed(value)
+    let key = match value {
+        [b'"', rest @ ..] => Cow::Owned(unquote(rest)?),
+        bare => Cow::Borrowed(bare),
     };
     let is_printable = key.iter().fold(true, |all, byte| all & matches!(byte, b' '..=b'~'));
     (is_printable && (1..=MAX_KEY_LEN).contains(&key.len())).then_some(key)
+}
+
+/// Reads a string (RFC 9651 §4.2.5) from after its first quote. Parameters may follow, and mean nothing.
+fn unquote(mut rest: &[u8]) -> Option<Vec<u8>> {
+    let mut text = Vec::with_capacity(rest.len());
+    loop {
+        let byte;
+        (byte, rest) = match rest {
+            [b'"'] | [b'"', b';', ..] => return Some(text),
+            [b'\\', byte @ (b'"' | b'\\'), rest @ ..] => (*byte, rest),
+            [] | [b'"' | b'\\', ..] => return None,
+            [byte, rest @ ..] => (*byte, rest),
+        };
+        text.push(byte);
+    }
 }

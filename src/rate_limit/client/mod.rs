@@ -26,6 +26,7 @@ use crate::debug::opaque_debug;
 use crate::destination::{DestinationStatus, Destinations};
 use crate::observe::Warning;
 use crate::route::{Route, Routes, Table};
+use crate::side;
 use crate::store::{Bounded, Store};
 
 /// Which waiting call goes first. Put it in a request's extensions.
@@ -49,7 +50,7 @@ pub enum Priority {
 }
 
 /// The client side of a [`RateLimitLayer`].
-pub struct Client {
+pub(crate) struct Client {
     rules: Table<Vec<Limit>>,
     caller: Option<Caller>,
     declared: Arc<Declared>,
@@ -91,7 +92,7 @@ impl Client {
     }
 }
 
-impl RateLimitLayer<Client> {
+impl RateLimitLayer<side::Client> {
     /// Makes calls wait, in order, until there is quota for them.
     ///
     /// With no settings it learns each origin's and credential's quotas from the responses, or its
@@ -207,14 +208,14 @@ impl ClientRateLimitBuilder {
     /// # Errors
     ///
     /// If a setting is wrong. The message names it.
-    pub fn build(self) -> Result<RateLimitLayer<Client>, ConfigError> {
+    pub fn build(self) -> Result<RateLimitLayer<side::Client>, ConfigError> {
         self.build_with(Destinations::new())
     }
 
     pub(crate) fn build_with(
         self,
         destinations: Arc<Destinations>,
-    ) -> Result<RateLimitLayer<Client>, ConfigError> {
+    ) -> Result<RateLimitLayer<side::Client>, ConfigError> {
         self.caller.iter().try_for_each(Caller::check)?;
         ConfigError::unless_positive("max_wait", self.max_wait)?;
         if self.store.is_some() && !self.has_limits {
@@ -241,7 +242,7 @@ impl ClientRateLimitBuilder {
     }
 }
 
-impl<S> Layer<S> for RateLimitLayer<Client> {
+impl<S> Layer<S> for RateLimitLayer<side::Client> {
     type Service = RateLimit<S>;
 
     fn layer(&self, inner: S) -> RateLimit<S> {

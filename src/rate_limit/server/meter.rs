@@ -36,7 +36,7 @@ pub struct Meter {
 
 opaque_debug!(Meter);
 
-impl RateLimitLayer<Server> {
+impl RateLimitLayer {
     /// The quota of the caller with this key, name or address, in the limit of this name.
     ///
     /// There is no request for [`Limit::plan`] to pick a quota by. For a caller who is on such a

@@ -51,8 +51,8 @@ const UNNAMED: Id = Id(0);
 /// A restart may forget counts that are up to this old.
 const LONGEST_WITHOUT_STORE: Duration = Duration::from_hours(1);
 
-/// The `Side` of a [`RateLimitLayer`] on a server.
-pub struct Server {
+/// The rules and the state of a [`RateLimitLayer`] on a server.
+pub(crate) struct Server {
     caller: Caller,
     pub(crate) rules: Table<Arc<Rule>>,
     /// One limit of each name, in the order of the names.
@@ -103,7 +103,7 @@ pub struct RateLimitBuilder {
 
 opaque_debug!(Server, RateLimitBuilder);
 
-impl RateLimitLayer<Server> {
+impl RateLimitLayer {
     /// Refuses each `caller`'s requests past its limits with 429.
     ///
     /// The limits of one request pass or fail together.
@@ -251,7 +251,7 @@ impl RateLimitBuilder {
     /// # Errors
     ///
     /// If a setting is wrong. The message names it.
-    pub fn build(self) -> Result<RateLimitLayer<Server>, ConfigError> {
+    pub fn build(self) -> Result<RateLimitLayer, ConfigError> {
         let counter = self.counter()?;
         Ok(RateLimitLayer { side: Arc::new(self.compile(counter, &Background::default(), None)?) })
     }
@@ -360,7 +360,7 @@ impl RateLimitBuilder {
     }
 }
 
-impl<S: Clone> Layer<S> for RateLimitLayer<Server> {
+impl<S: Clone> Layer<S> for RateLimitLayer {
     type Service = RateLimit<S>;
 
     fn layer(&self, inner: S) -> RateLimit<S> {

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::ser::{Serialize, SerializeMap, Serializer};
+use serde_core::ser::{Serialize, SerializeMap, Serializer};
 
 use super::{ChargeList, Server};
 use crate::caller::CallerName;
@@ -47,7 +47,7 @@ impl Usage {
     }
 }
 
-impl RateLimitLayer<Server> {
+impl RateLimitLayer {
     /// The usage of the caller with this key or name, in every limit that counts the layer's own
     /// callers. It changes nothing.
     ///

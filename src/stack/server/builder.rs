@@ -147,10 +147,11 @@ impl ServerStackBuilder {
             Some(it) => (it.rate_limit.side.counter.clone(), it.idempotency.side.keys.clone()),
             None => (rate_limit.counter()?, idempotency.keys(&background)?),
         };
-        let rate_limit =
+        let rate_limit: RateLimitLayer =
             RateLimitLayer { side: rate_limit.compile(counter, &background, limiter)?.into() };
         let timeout = self.timeout.clone().compile(&background)?;
-        let idempotency = IdempotencyLayer { side: idempotency.compile(keys)?.into() };
+        let idempotency: IdempotencyLayer =
+            IdempotencyLayer { side: idempotency.compile(keys)?.into() };
         let index = Index::merge([
             &rate_limit.side.rules.index,
             &timeout.policies.index,

@@ -23,8 +23,8 @@ use crate::route::{Route, Routes, Table};
 use crate::setup::{Setup, setters};
 use crate::work::{Background, Supervisor};
 
-/// The `Side` of a [`TimeoutLayer`] on a server.
-pub struct Server {
+/// The rules and the state of a [`TimeoutLayer`] on a server.
+pub(crate) struct Server {
     pub(crate) policies: Table<TimeoutPolicy>,
     pub(crate) marked: Table<()>,
     deadline_header: Option<HeaderName>,
@@ -45,7 +45,7 @@ pub struct TimeoutBuilder {
 
 opaque_debug!(Server, TimeoutBuilder);
 
-impl TimeoutLayer<Server> {
+impl TimeoutLayer {
     /// Answers for a handler that has not begun its response within `timeout`.
     ///
     /// ```
@@ -117,7 +117,7 @@ impl TimeoutBuilder {
     /// # Errors
     ///
     /// If a setting is wrong. The message names it.
-    pub fn build(self) -> Result<TimeoutLayer<Server>, ConfigError> {
+    pub fn build(self) -> Result<TimeoutLayer, ConfigError> {
         Ok(TimeoutLayer { side: Arc::new(self.compile(&Background::default())?) })
     }
 
@@ -135,7 +135,7 @@ impl TimeoutBuilder {
     }
 }
 
-impl<S> Layer<S> for TimeoutLayer<Server> {
+impl<S> Layer<S> for TimeoutLayer {
     type Service = Timeout<S>;
 
     fn layer(&self, inner: S) -> Timeout<S> {
