@@ -29,11 +29,16 @@ impl<'a> Head<'a> {
 
     /// The path as it arrived, before a nested router stripped its prefix.
     pub(crate) fn full_path(&self) -> &'a str {
-        #[cfg(feature = "axum")]
-        if let Some(original) = self.extensions.get::<axum::extract::OriginalUri>() {
-            return original.path();
+        self.original_path().unwrap_or(self.uri.path())
+    }
+
+    /// The same, or `None` if it cannot be known whether a prefix was stripped.
+    #[inline]
+    pub(crate) fn original_path(&self) -> Option<&'a str> {
+        cfg_select! {
+            feature = "axum" => { self.extensions.get::<axum::extract::OriginalUri>().map(|it| it.path()) }
+            _ => { None }
         }
-        self.uri.path()
     }
 
     #[inline(never)]

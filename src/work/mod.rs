@@ -160,6 +160,11 @@ impl Work {
         self.tracker.as_ref().is_some_and(|tracker| !tracker.is_secret())
     }
 
+    #[cfg(any(feature = "postgres", feature = "sqlite"))]
+    pub(crate) fn path_mark(&self) -> Option<crate::wire::saved::PathMark> {
+        self.tracker.as_ref()?.path_mark()
+    }
+
     /// Takes the store's answer to a commit. If it failed, the handler stops and the key is freed.
     pub(crate) fn confirm(&self, outcome: Result<bool, StoreError>) -> Result<(), CommitError> {
         let is_recorded = matches!(outcome, Ok(true));

@@ -15,6 +15,7 @@ use super::state::{Action, Event, State};
 use crate::head::Head;
 use crate::heap::BoxFuture;
 use crate::store::{Bounded, Claim, Key};
+use crate::wire::saved::PathMark;
 
 /// One request's place in the commit protocol.
 ///
@@ -35,6 +36,8 @@ struct Locked {
     /// The handler says that nothing happened, and has not committed since.
     is_void: bool,
     is_secret: bool,
+    /// To be stored with the response.
+    path_mark: Option<PathMark>,
     /// One for each idempotency layer, from just before its claim until the key is settled.
     keys: SmallVec<[HeldKey; 1]>,
     early_answer: Option<BoxFuture<Response<Bytes>>>,
@@ -59,6 +62,7 @@ impl Tracker {
                 state: State::Plain,
                 is_void: false,
                 is_secret: false,
+                path_mark: None,
                 keys: SmallVec::new(),
                 early_answer: None,
                 early_waker: None,
@@ -116,6 +120,14 @@ impl Tracker {
 
     pub(crate) fn is_secret(&self) -> bool {
         self.locked.lock().is_secret
+    }
+
+    pub(crate) fn set_path_mark(&self, mark: Option<PathMark>) {
+        self.locked.lock().path_mark = mark;
+    }
+
+    pub(crate) fn path_mark(&self) -> Option<PathMark> {
+        self.locked.lock().path_mark
     }
 
     pub(crate) fn add_key(&self, store: &Arc<Bounded>, claim: &Claim) {

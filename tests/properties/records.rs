@@ -5,7 +5,7 @@ use http::{HeaderMap, HeaderName, StatusCode};
 
 use super::input::Input;
 use crate::quota::{Action, Algorithm, Quota, Window};
-use crate::wire::saved::Saved;
+use crate::wire::saved::{PathMark, Saved};
 
 const WORDS: &str = "a|b|\"|,| |connection|set-cookie|x-ratelimit-limit|content-type";
 
@@ -25,7 +25,9 @@ fn a_response_comes_back(input: &mut Input<'_>) {
     let status = StatusCode::from_u16(100 + input.number(10) as u16 % 900).unwrap();
     let (headers, trailers) = (fields(input), input.flag().then(|| fields(input)));
     let body = Bytes::from(vec![input.byte(); input.number(15) as usize]);
-    let saved = Saved::new(status, &headers, &body, trailers.as_ref());
+    let path = input.flag().then(|| PathMark::of(&input.byte().to_string()));
+    let saved = Saved::new(status, &headers, &body, trailers.as_ref(), path);
+    assert!(saved.path() == path);
 
     let listed = headers.get_all("connection").iter().map(|line| line.as_bytes());
     let listed =
@@ -51,8 +53,9 @@ fn a_response_comes_back(input: &mut Input<'_>) {
     // If a damaged head opens at all, every byte of it is accounted for.
     let mut head = saved.head.to_vec();
     input.damage(&mut head);
-    let size = head.len();
-    if let Some((response, trailers)) = (Saved { head: head.into(), body }).open() {
+    let damaged = Saved { head: head.into(), body };
+    let size = damaged.head.len() - damaged.path().map_or(0, |_| 8 + "steady-path".len() + 8);
+    if let Some((response, trailers)) = damaged.open() {
         let sections = [Some(response.headers()), trailers.as_deref()].into_iter().flatten();
         let sizes = sections.map(|fields| {
             fields

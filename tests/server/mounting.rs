@@ -213,3 +213,40 @@ async fn a_buffer_between_the_layers_does_not_hide_the_commit_point() {
         assert_eq!(reply.await.unwrap().gist(), gist);
     }
 }
+
+/// What a build without the feature `axum` sees of a request.
+#[cfg(feature = "axum")]
+fn without_the_feature(mut request: axum::extract::Request) -> axum::extract::Request {
+    request.extensions_mut().remove::<axum::extract::OriginalUri>();
+    request
+}
+
+#[cfg(feature = "axum")]
+#[tokio::test]
+async fn a_key_survives_a_deploy_that_turns_the_axum_feature_on_or_off() {
+    let rig = Rig::default();
+    let stack = rig.stack().build().unwrap();
+    let api = rig.handler().layer(stack.clone());
+    let with = Router::new().nest_service("/v1", api.clone()).fallback_service(api.clone());
+    let blind = api.layer(tower::util::MapRequestLayer::new(without_the_feature));
+    let without = Router::new().nest_service("/v1", blind);
+
+    for (key, first, second) in [("on", &without, &with), ("off", &with, &without)] {
+        let original = call("POST /v1/x").key(key).to(first).await;
+        let replay = call("POST /v1/x").key(key).to(second).await;
+        assert_eq!((replay.status, &replay.body), (original.status, &original.body), "{key}");
+        assert!(!replay.headers.contains_key("steady-path"));
+    }
+    assert_eq!(rig.effects(), 2);
+
+    // The same path at the root is another endpoint, whichever comes first.
+    for (key, first, second) in [("a", "POST /x", "POST /v1/x"), ("b", "POST /v1/x", "POST /x")] {
+        call(first).key(key).to(&with).await;
+        assert_eq!(call(second).key(key).to(&with).await.gist(), "422 idempotency_key_reused");
+    }
+
+    // Version 0.1 with the feature stored the full path, as a layer around the whole router does.
+    let original = call("POST /v1/x").key("old").to(&stack.layer(rig.handler())).await;
+    assert_eq!(call("POST /v1/x").key("old").to(&with).await.body, original.body);
+    assert_eq!(rig.effects(), 5);
+}

@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
-use axum::extract::Path;
+use axum::extract::{OriginalUri, Path};
 use axum::response::IntoResponse;
 use bytes::Bytes;
 use futures_util::stream;
 use http::{HeaderMap, HeaderValue, Request, Response};
 use tokio::sync::Semaphore;
 use tower::ServiceExt;
+use tower::util::MapRequestLayer;
 use tower_steady::stack::server::ServerStackBuilder;
 use tower_steady::{Caller, Reason, Refusal, ServerStack, Store};
 
@@ -74,7 +75,14 @@ impl App {
             }
         };
         let router = Router::new().route("/{what}", axum::routing::any(handler));
-        Self { router: router.layer(stack.build().unwrap()), runs, gate }
+        // The fixtures hold `/same` as a build without the feature `axum` stores it, with no mark of its path.
+        let unmarked = MapRequestLayer::new(|mut request: Request<Body>| {
+            if request.uri().path() == "/same" {
+                request.extensions_mut().remove::<OriginalUri>();
+            }
+            request
+        });
+        Self { router: router.layer((unmarked, stack.build().unwrap())), runs, gate }
     }
 
     pub fn runs(&self) -> usize {

@@ -14,8 +14,9 @@ use super::spool::Spool;
 use crate::debug::opaque_debug;
 use crate::head::Head;
 use crate::refusal::Reason;
-use crate::store::Id;
+use crate::store::{Id, Progress, Record};
 use crate::wire;
+use crate::wire::saved::PathMark;
 
 /// What makes a repeated key's request the same as the first. Method and path always count.
 ///
@@ -82,12 +83,11 @@ impl Fingerprint {
                 .and_then(|value| json(value, 0, &mut Parts(&mut BytesMut::new())))
                 .unwrap_or_else(whole),
             Kind::Custom(essence) => {
-                let id = with_head(request, None, essence(*request, body));
-                return Identity { id, as_bytes: id };
+                return Identity::new(request, None, essence(*request, body));
             }
         };
         let form = form::boundary(request.headers).and_then(|it| form::hash(body, &it).ok()?);
-        Identity::new(request, bytes, form)
+        Identity::exact(request, bytes, form)
     }
 
     /// Like [`of`](Self::of), for a body that is partly on disk.
@@ -119,7 +119,7 @@ impl Fingerprint {
             .run(hash)
             .await
             .map_err(|error| keys.disk_failed(&error))?;
-        Ok(Identity::new(&request.into(), bytes, form))
+        Ok(Identity::exact(&request.into(), bytes, form))
     }
 }
 
@@ -127,32 +127,51 @@ impl Fingerprint {
 #[derive(Clone, Copy)]
 pub(crate) struct Identity {
     pub(crate) id: Id,
-    /// With a form taken as plain bytes, as in the records of stored format 1.
-    as_bytes: Id,
+    /// What version 0.1 stored, which took a form as plain bytes. The second is from a build with
+    /// the feature `axum`, which counted a nested router's prefix.
+    earlier: [Id; 2],
+    pub(super) path: Option<PathMark>,
 }
 
 impl Identity {
     #[inline]
-    fn new(request: &Head<'_>, bytes: u128, form: Option<u128>) -> Self {
-        let content_type = request.headers.get(CONTENT_TYPE).map_or(&[][..], |it| it.as_bytes());
-        let as_bytes = with_head(request, Some(content_type), bytes);
-        // No header holds a line break, so no other request can pose as a form.
-        let id = form.map_or(as_bytes, |form| with_head(request, Some(b"form\n"), form));
-        Self { id, as_bytes }
+    fn new(request: &Head<'_>, content_type: Option<&[u8]>, body: u128) -> Self {
+        let (path, original) = (request.uri.path(), request.original_path());
+        let at = |path| with_head(request, path, content_type, body);
+        let id = at(path);
+        let nested = original.filter(|original| *original != path).map_or(id, at);
+        Self { id, earlier: [id, nested], path: original.map(PathMark::of) }
     }
 
-    pub(super) fn matches(self, stored: Id) -> bool {
-        stored == self.id || stored == self.as_bytes
+    #[inline]
+    fn exact(request: &Head<'_>, bytes: u128, form: Option<u128>) -> Self {
+        let content_type = request.headers.get(CONTENT_TYPE).map_or(&[][..], |it| it.as_bytes());
+        let plain = Self::new(request, Some(content_type), bytes);
+        // No header holds a line break, so no other request can pose as a form.
+        let of_form = |form| with_head(request, request.uri.path(), Some(b"form\n"), form);
+        Self { id: form.map_or(plain.id, of_form), ..plain }
+    }
+
+    /// Whether `record` was made by the same request.
+    pub(super) fn matches(&self, record: &Record) -> bool {
+        let is_elsewhere = match &record.progress {
+            Progress::Done(Some(saved)) => {
+                self.path.zip(saved.path()).is_some_and(|(ours, its)| ours != its)
+            }
+            _ => false,
+        };
+        !is_elsewhere
+            && (record.fingerprint == self.id || self.earlier.contains(&record.fingerprint))
     }
 }
 
-/// Adds the method and the path to the hash of a body, and with a `content_type` the rest of its description.
+/// Adds the method and `path` to the hash of a body, and with a `content_type` the rest of its description.
 #[inline]
-fn with_head(request: &Head<'_>, content_type: Option<&[u8]>, body: u128) -> Id {
+fn with_head(request: &Head<'_>, path: &str, content_type: Option<&[u8]>, body: u128) -> Id {
     let all = wire::scratch(|buffer| {
         let mut parts = Parts(buffer);
         parts.add(request.method.as_str().as_bytes());
-        parts.add(request.full_path().as_bytes());
+        parts.add(path.as_bytes());
         if let Some(content_type) = content_type {
             parts.add_description(request, content_type);
         }

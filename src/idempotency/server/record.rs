@@ -82,7 +82,8 @@ pub(super) fn finish(
     let advice = trailers.filter(|it| it.contains_key(grpc::STATUS)).unwrap_or(headers);
     let code = grpc::status(advice).or_else(|| grpc::web_status(headers, body));
     let fits = body.len() <= policy.max_response_bytes;
-    let saved = || fits.then(|| Saved::new(status, headers, body, trailers));
+    let path = lease.tracker().path_mark();
+    let saved = || fits.then(|| Saved::new(status, headers, body, trailers, path));
     lease.settle(policy.ending(status, code, advice), saved)
 }
 

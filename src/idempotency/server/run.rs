@@ -152,6 +152,7 @@ impl Keyed {
         if let Some(record) = stored {
             return Ok(Found::Response(response(record, identity)?));
         }
+        self.tracker.set_path_mark(identity.path);
         let claim = Claim {
             key: self.key,
             fingerprint: identity.id,
@@ -290,7 +291,7 @@ impl Asking<'_> {
 /// The response that `record` has for a request with this identity.
 fn response(record: Record, identity: Identity) -> Result<Saved, Reason> {
     match record.progress {
-        _ if !identity.matches(record.fingerprint) => Err(Reason::KeyReused),
+        _ if !identity.matches(&record) => Err(Reason::KeyReused),
         Progress::Running => Err(Reason::InProgress),
         Progress::Unknown => Err(Reason::OutcomeUnknown),
         Progress::Done(saved) => saved.ok_or(Reason::ResponseNotStored),

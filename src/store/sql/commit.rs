@@ -20,7 +20,7 @@ where
     let mut pending = Pending(Some(&work));
     let saved = work.is_response_kept().then(|| {
         let body = Bytes::copy_from_slice(response.body().as_ref());
-        Saved::new(response.status(), response.headers(), &body, None)
+        Saved::new(response.status(), response.headers(), &body, None, work.path_mark())
     });
     let outcome = finish(claim, saved).await;
     pending.0 = None;
