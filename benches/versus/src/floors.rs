@@ -63,7 +63,7 @@ pub fn of(workload: &str) -> Option<Side> {
         "stack-first-pending" => {
             renewed(|| keyed(hesitant_router(), VAST), move |key| post::<Body>(0, key, &body), 201)
         }
-        _ => return crate::apps::floor(workload),
+        _ => return crate::apps::floor(workload).or_else(|| crate::calls::floor(workload)),
     })
 }
 

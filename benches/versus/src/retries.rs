@@ -1,9 +1,7 @@
 //! A call whose first attempt succeeds, so that all it pays for is being ready to retry.
 
-use std::convert::Infallible;
 use std::future::{Ready, ready};
 
-use axum::body::Body;
 use bytes::Bytes;
 use http::{Request, Response};
 use http_body_util::Full;
@@ -32,17 +30,17 @@ pub const WORKLOADS: &[Workload] = &[Workload {
 
 /// The least that a policy for tower can be: no budget and no backoff.
 #[derive(Clone)]
-struct Attempts(u32);
+pub struct Attempts(pub u32);
 
 type Outgoing = Request<Full<Bytes>>;
 
-impl tower::retry::Policy<Outgoing, Response<Body>, Infallible> for Attempts {
+impl<B, E> tower::retry::Policy<Outgoing, Response<B>, E> for Attempts {
     type Future = Ready<()>;
 
     fn retry(
         &mut self,
         _: &mut Outgoing,
-        result: &mut Result<Response<Body>, Infallible>,
+        result: &mut Result<Response<B>, E>,
     ) -> Option<Ready<()>> {
         result.as_ref().ok().filter(|response| response.status().is_server_error())?;
         self.0 = self.0.checked_sub(1)?;
