@@ -92,6 +92,11 @@ impl<B> Body<B> {
         Self { kind: Kind::Boxed { body: Mutex::new(Box::pin(body.map_err(Into::into))) } }
     }
 
+    #[inline]
+    pub(crate) fn is_in_memory(&self) -> bool {
+        matches!(self.kind, Kind::Whole { .. })
+    }
+
     /// The data, if all of it is in memory and no trailers follow.
     #[inline]
     pub(crate) fn into_bytes(self) -> Result<Bytes, Self> {

@@ -6,6 +6,7 @@
 mod deadline;
 mod error;
 mod fault;
+mod head;
 mod peek;
 mod recording;
 mod report;
@@ -17,7 +18,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::request::Parts;
-use http::{Request, Response, Uri};
+use http::{HeaderMap, Request, Response, Uri};
 
 pub(crate) use self::deadline::Deadline;
 pub use self::error::CallError;
@@ -25,6 +26,7 @@ pub(crate) use self::error::Kind;
 #[cfg(feature = "reqwest")]
 pub(crate) use self::fault::Evidence;
 pub(crate) use self::fault::{Fault, Judged};
+use self::head::RequestHead;
 pub(crate) use self::peek::Peeked;
 pub(crate) use self::recording::RequestBody;
 pub use self::report::{Report, Stop};
@@ -40,10 +42,12 @@ use crate::work::Work;
 
 /// A request, and what the steps have found out about it.
 pub(crate) struct Call {
-    pub(crate) head: Parts,
+    pub(crate) head: RequestHead,
     pub(crate) body: RequestBody,
     pub(crate) report: Report,
     pub(crate) context: Context,
+    /// Retrying has found that sending the request twice does no harm.
+    pub(crate) is_repeatable: bool,
     /// Where the current attempt goes, if that is not where the request says.
     replica: Option<Box<Uri>>,
     destination: Option<Arc<Destination>>,
@@ -59,6 +63,8 @@ pub(crate) struct Context {
     /// When the whole call must be over. No step begins a wait that would outlast it.
     pub(crate) deadline: Option<Deadline>,
     knows_deadline: bool,
+    /// The deadline of the handler that makes the call does not bind it.
+    is_exempt: bool,
     /// The request carries a key which the server honours, whatever the header's name.
     pub(crate) is_keyed: bool,
     /// The call fetches the rest of another call's response.
@@ -70,7 +76,18 @@ pub(crate) struct Context {
 impl Context {
     /// For a call that fetches the rest of a response. The limits on that body stand for its deadline.
     pub(crate) fn of_resumption(first: &Self) -> Self {
-        Self { deadline: None, knows_deadline: true, is_resumption: true, ..*first }
+        Self {
+            deadline: None,
+            knows_deadline: true,
+            is_exempt: true,
+            is_resumption: true,
+            ..*first
+        }
+    }
+
+    /// Whether a layer further in would find all this out for itself.
+    fn is_evident(&self) -> bool {
+        self.deadline.is_none() && !(self.is_exempt || self.is_keyed) && self.transport == 0
     }
 }
 
@@ -79,13 +96,15 @@ const EXCERPT_BYTES: usize = 4096;
 const EXCERPT_PATIENCE: Duration = Duration::from_secs(5);
 
 impl Call {
+    #[inline]
     pub(crate) fn new(request: Request<impl HttpBody>) -> Self {
         let (mut head, body) = request.into_parts();
         Self {
             body: RequestBody::new(Body::new(body)),
             report: Report::begin(&head.extensions),
             context: head.extensions.remove().unwrap_or_default(),
-            head,
+            head: RequestHead::new(head),
+            is_repeatable: false,
             replica: None,
             destination: None,
             pacing: None,
@@ -95,12 +114,13 @@ impl Call {
 
     #[inline]
     pub(crate) fn request(&self) -> Head<'_> {
-        (&self.head).into()
+        let RequestHead { method, uri, headers, extensions, .. } = &self.head;
+        Head { method, uri, headers, extensions }
     }
 
-    #[cfg(feature = "reqwest")]
-    pub(crate) fn is_redirected(&self) -> bool {
-        self.replica.is_some()
+    /// Where the current attempt goes, if that is not where the request says.
+    pub(crate) fn replica(&self) -> Option<&Uri> {
+        self.replica.as_deref()
     }
 
     /// The record of where the current attempt goes.
@@ -114,15 +134,24 @@ impl Call {
         (self.replica, self.destination) = (Some(Box::new(uri)), Some(destination));
     }
 
-    /// The head for the next attempt, which starts here.
-    pub(crate) fn next_head(&mut self) -> Parts {
+    /// The headers for the next attempt, which starts here.
+    #[inline]
+    pub(crate) fn next_headers(&mut self) -> HeaderMap {
         (self.pacing, self.excerpt) = (None, None);
-        let mut head = self.head.clone();
-        if let Some(uri) = &self.replica {
-            head.uri = Uri::clone(uri);
-        }
+        let mut headers = self.head.headers.take();
         if let Some(deadline) = &self.context.deadline {
-            deadline.refresh(&mut head.headers);
+            deadline.refresh(&mut headers);
+        }
+        headers
+    }
+
+    /// Like [`next_headers`](Self::next_headers), with the rest of the head.
+    #[inline]
+    fn next_head(&mut self) -> Parts {
+        let headers = self.next_headers();
+        let mut head = self.head.with(headers);
+        if let Some(uri) = self.replica() {
+            head.uri = uri.clone();
         }
         head
     }
@@ -131,6 +160,7 @@ impl Call {
     /// makes the call. The outermost step that asks decides.
     pub(crate) fn find_deadline(&mut self, time: &Time, inherits: bool) {
         if !std::mem::replace(&mut self.context.knows_deadline, true) {
+            self.context.is_exempt = !inherits;
             let inherited = inherits.then(|| Work::current().time_to_live()).flatten();
             let limits = grpc::timeout(&self.head.headers).into_iter().chain(inherited);
             limits.for_each(|limit| self.shorten_deadline(time, limit));

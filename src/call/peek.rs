@@ -1,13 +1,13 @@
 //! Reads the start of a response's body, and puts it back.
 
-use std::pin::{Pin, pin};
-use std::task::{Context, Poll};
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use http::HeaderMap;
-use http_body::{Frame, SizeHint};
-use http_body_util::BodyExt;
+use http_body::{Body as _, Frame, SizeHint};
 
 use crate::body::Body;
 use crate::clock::Time;
@@ -32,25 +32,32 @@ impl Peeked {
 
     /// Reads until `bytes` of data are in, the body is over, or `patience` has run out.
     pub(crate) async fn read(&mut self, bytes: usize, patience: Duration, time: &Time) {
-        time.timeout(patience, pin!(self.fill(bytes))).await;
+        if !self.read_now(bytes) {
+            Box::pin(time.timeout(patience, poll_fn(|cx| self.poll_fill(bytes, cx)))).await;
+        }
     }
 
-    async fn fill(&mut self, bytes: usize) {
+    /// Like [`read`](Self::read), without waiting. Returns whether that was enough.
+    fn read_now(&mut self, bytes: usize) -> bool {
+        self.poll_fill(bytes, &mut Context::from_waker(Waker::noop())).is_ready()
+    }
+
+    fn poll_fill(&mut self, bytes: usize, cx: &mut Context<'_>) -> Poll<()> {
         // An empty frame counts too, or an endless run of them would keep this from yielding.
-        let mut filled = 0;
-        while let (true, Rest::Unread(body)) = (filled < bytes, &mut self.rest) {
-            match body.frame().await.map(|frame| frame.map(Frame::into_data)) {
-                Some(Ok(Ok(data))) => {
-                    filled += data.len().max(1);
-                    self.append(data);
-                }
+        let mut frames = 0;
+        while let (true, Rest::Unread(body)) = (self.data.len().max(frames) < bytes, &mut self.rest)
+        {
+            match ready!(Pin::new(body).poll_frame(cx)).map(|frame| frame.map(Frame::into_data)) {
+                Some(Ok(Ok(data))) => self.append(data),
                 Some(Ok(Err(last))) => {
                     self.rest = Rest::Ended(last.into_trailers().ok().map(Box::new))
                 }
                 Some(Err(error)) => self.rest = Rest::Failed(error),
                 None => self.rest = Rest::Ended(None),
             }
+            frames += 1;
         }
+        Poll::Ready(())
     }
 
     fn append(&mut self, more: Bytes) {

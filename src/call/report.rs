@@ -142,24 +142,41 @@ impl Report {
         report
     }
 
-    /// A report that others can add to.
-    pub(super) fn share(&mut self) -> Self {
+    /// From now on, a layer further in adds to this report as it goes.
+    pub(crate) fn share(&mut self) {
         drop(self.state());
-        self.clone()
+    }
+
+    /// Goes on with the report of a layer further in, unless there is one already.
+    pub(super) fn adopt<'a>(&mut self, inner: impl FnOnce() -> Option<&'a Self>) {
+        if self.is_plain() {
+            *self = inner().cloned().unwrap_or(Self::PLAIN);
+        }
     }
 
     /// Hands the report to whoever receives `result`.
-    pub(crate) fn deliver<B>(
-        &self,
-        result: Result<Response<B>, CallError>,
-    ) -> Result<Response<B>, CallError> {
-        result.map(|response| self.attach_to(response)).map_err(|error| error.with_report(self))
+    #[inline]
+    pub(crate) fn deliver<B>(&self, result: &mut Result<Response<B>, CallError>) {
+        match result {
+            Ok(response) => self.attach_to(response),
+            Err(error) => error.set_report(self),
+        }
     }
 
-    pub(crate) fn attach_to<B>(&self, mut response: Response<B>) -> Response<B> {
-        let report = self.clone().noting_replay(&response);
+    /// [`Report::of`] needs no extension to tell of a plain call.
+    #[inline]
+    pub(crate) fn attach_to<B>(&self, response: &mut Response<B>) {
+        if !self.is_plain() {
+            let report = self.clone().noting_replay(response);
+            response.extensions_mut().insert(report);
+        }
+    }
+
+    /// Gives even a plain call's response its report, for clients whose users cannot call [`Report::of`].
+    #[cfg(any(feature = "reqwest", feature = "tonic"))]
+    pub(crate) fn show_in<B>(response: &mut Response<B>) {
+        let report = Self::of(response);
         response.extensions_mut().insert(report);
-        response
     }
 
     fn noting_replay<B>(mut self, response: &Response<B>) -> Self {

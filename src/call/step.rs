@@ -118,7 +118,8 @@ impl<T: Step, S: Transport> StepService<T, S> {
             {
                 response.extensions_mut().insert(pacing);
             }
-            call.report.deliver(result)
+            call.report.deliver(&mut result);
+            result
         })
     }
 }
@@ -149,9 +150,11 @@ struct Inner<S> {
 impl<S: Transport> Next for Inner<S> {
     type Error = CallError;
 
-    async fn send(&mut self, call: &mut Call) -> Result<Response<Body>, CallError> {
-        let result = send_over(&mut self.service, call, !self.is_in_stack).await;
-        result.map_err(Failed::into_call_error)
+    fn send(
+        &mut self,
+        call: &mut Call,
+    ) -> impl Future<Output = Result<Response<Body>, CallError>> + Send {
+        send_over(&mut self.service, call, !self.is_in_stack, Failed::into_call_error)
     }
 
     fn release(&mut self) {

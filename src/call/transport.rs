@@ -77,41 +77,53 @@ impl<E: Send + 'static> Judged for Failed<E> {
 }
 
 /// Makes one attempt. If the service `may_have_layers` of ours, they are told about the call.
-pub(crate) async fn send_over<S, B>(
+pub(crate) async fn send_over<S, B, E>(
     service: &mut Deferred<S>,
     call: &mut Call,
     may_have_layers: bool,
-) -> Result<Response<Body>, Failed<S::Error>>
+    fail: impl Fn(Failed<S::Error>) -> E,
+) -> Result<Response<Body>, E>
 where
     S: Inner<Request<Body>, Response = Response<B>>,
     B: HttpBody,
 {
-    service.ready().await.map_err(|error| Failed { error, evidence: None })?;
+    service.ready().await.map_err(|error| fail(Failed { error, evidence: None }))?;
     let trace = Arc::<Trace>::default();
     let sending = {
         let (mut head, mut body) = (call.next_head(), call.body.play());
-        if may_have_layers {
-            head.extensions.insert(call.report.share());
+        if may_have_layers && !call.report.is_plain() {
+            head.extensions.insert(call.report.clone());
+        }
+        if may_have_layers && !call.context.is_evident() {
             head.extensions.insert(call.context.clone());
         }
         // A layer of ours further in watches for itself.
         if TypeId::of::<S::Error>() != TypeId::of::<CallError>() {
             body = Body::boxed(Traced { body, trace: trace.clone() });
-            if !head.method.is_safe() {
-                head.extensions.insert(CopyDetector(trace.clone()));
+            match () {
+                () if head.method.is_safe() => {}
+                // It is retried anyway, so the worst can be assumed.
+                () if call.is_repeatable => trace.was_copied.store(true, Relaxed),
+                () => drop(head.extensions.insert(CopyDetector(trace.clone()))),
             }
         }
         service.call(Request::from_parts(head, body))
     };
     match sending.await {
         Ok(mut response) => {
-            call.pacing = response.extensions_mut().remove();
+            if may_have_layers {
+                call.pacing = response.extensions_mut().remove();
+                call.report.adopt(|| response.extensions().get());
+            }
             Ok(response.map(Body::new))
         }
         Err(error) => {
+            if may_have_layers {
+                call.report.adopt(|| Some(CallError::find(Fault::view(&error)?)?.report()));
+            }
             let (was_written, was_copied) =
                 (trace.was_written.load(Relaxed), trace.was_copied.load(Relaxed));
-            Err(Failed { error, evidence: Some(Evidence { was_written, was_copied }) })
+            Err(fail(Failed { error, evidence: Some(Evidence { was_written, was_copied }) }))
         }
     }
 }

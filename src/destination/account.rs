@@ -18,7 +18,9 @@ const BLIND_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
 pub(crate) struct Account {
-    partitions: Recent<Partition>,
+    /// The partition with the key 0, which is the only one at most servers.
+    whole: Partition,
+    partitions: Option<Box<Recent<Partition>>>,
     pause: Pause,
     pace: Pace,
     /// The latest quota that was reported: what was left, and of how much.
@@ -26,8 +28,7 @@ pub(crate) struct Account {
     /// A lower bound on the server's Unix time at some instant.
     server_time: Option<(Instant, Duration)>,
     pub(crate) waiting: usize,
-    /// Tells the waiting calls that an attempt has ended.
-    pub(crate) answered: Arc<Notify>,
+    answered: Option<Arc<Notify>>,
 }
 
 /// The quotas of one model or resource, or of the whole account if the server tells none apart.
@@ -77,8 +78,18 @@ pub(crate) struct Answer {
 }
 
 impl Account {
+    #[inline]
     fn partition(&mut self, key: u64, now: Instant) -> &mut Partition {
-        self.partitions.get_or_insert(key, Partition::default, |partition| partition.usage(now))
+        if key == 0 {
+            return &mut self.whole;
+        }
+        let partitions = self.partitions.get_or_insert_default();
+        partitions.get_or_insert(key, Partition::default, |partition| partition.usage(now))
+    }
+
+    /// Tells the waiting calls that an attempt has ended.
+    pub(crate) fn answered(&mut self) -> Arc<Notify> {
+        self.answered.get_or_insert_default().clone()
     }
 
     /// Starts tracking `lane`, and returns the name under which that happens.
@@ -140,8 +151,8 @@ impl Account {
             let (ticket, sent) = partition.send(lane.endpoint, false, now);
             partition.finish(&ticket, sent, answer, now);
         }
-        if self.waiting > 0 {
-            self.answered.notify_waiters();
+        if let (1.., Some(answered)) = (self.waiting, &self.answered) {
+            answered.notify_waiters();
         }
         let signal = answer.map(|answer| &answer.signal);
         let wait = signal.filter(|signal| signal.scope == Scope::Account).and_then(|is| is.wait);
@@ -174,7 +185,8 @@ impl Account {
             () if self.pause.is_holding(now) || self.pace.rate(now).is_some() => Use::Holding,
             () => Use::Idle,
         };
-        self.partitions.values().map(|partition| partition.usage(now)).fold(own, Use::max)
+        let others = self.partitions.iter().flat_map(|partitions| partitions.values());
+        others.map(|partition| partition.usage(now)).fold(own.max(self.whole.usage(now)), Use::max)
     }
 
     pub(super) fn status(&self, origin: &str, is_down: bool, now: Instant) -> DestinationStatus {

@@ -50,6 +50,11 @@ pub(crate) struct Debt {
 }
 
 impl Debt {
+    /// Whether a deposit would change nothing.
+    pub(super) fn is_settled(&self) -> bool {
+        self.repaid_at.is_none()
+    }
+
     pub(super) fn is_owed(&self, now: Instant) -> bool {
         self.repaid_at.is_some_and(|at| at > now)
     }

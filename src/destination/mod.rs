@@ -14,8 +14,8 @@ mod remaining;
 mod tests;
 mod windows;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use http::Uri;
@@ -46,6 +46,8 @@ pub(crate) struct Destinations {
     records: Mutex<Recent<Arc<Destination>>>,
     /// Secret, so that nobody can choose names that collide.
     seed: u64,
+    /// Each destination that has lately failed, or is in debt, holds a clone.
+    trouble: Arc<()>,
 }
 
 /// What is known of one origin.
@@ -54,6 +56,8 @@ pub(crate) struct Destination {
     pub(crate) id: u64,
     /// The scheme, host and port; empty if requests name none.
     pub(crate) origin: String,
+    /// What the server counts apart, once a response has shown that.
+    pub(crate) partitioning: OnceLock<Partitioning>,
     state: Mutex<State>,
 }
 
@@ -61,7 +65,7 @@ pub(crate) struct Destination {
 pub(crate) struct State {
     pub(crate) health: Health,
     pub(crate) debt: Debt,
-    pub(crate) partitioning: Option<Partitioning>,
+    trouble: Option<Arc<()>>,
     accounts: Recent<Account>,
 }
 
@@ -133,23 +137,52 @@ fn host_and_port(uri: &Uri) -> (&str, u16) {
 
 impl Destinations {
     pub(crate) fn new() -> Arc<Self> {
-        Arc::new(Self { records: Mutex::default(), seed: uuid::Uuid::new_v4().as_u64_pair().1 })
+        let seed = uuid::Uuid::new_v4().as_u64_pair().1;
+        Arc::new(Self { records: Mutex::default(), seed, trouble: Arc::default() })
+    }
+
+    /// Whether all are healthy and free of debt, so that a success changes nothing.
+    #[inline]
+    pub(crate) fn are_calm(&self) -> bool {
+        Arc::strong_count(&self.trouble) == 1
+    }
+
+    /// Changes a destination's health or debt.
+    pub(crate) fn update<T>(
+        &self,
+        record: &Destination,
+        change: impl FnOnce(&mut State) -> T,
+    ) -> T {
+        let state = &mut *record.lock();
+        let result = change(state);
+        let is_troubled = state.health.failed_at().is_some() || !state.debt.is_settled();
+        state.trouble = is_troubled.then(|| self.trouble.clone());
+        result
     }
 
     /// A key for `text`, among those that share the key `within`.
     #[inline]
     pub(crate) fn key(&self, within: u64, text: &[u8]) -> u64 {
-        XxHash3_128::oneshot_with_seed(self.seed ^ within, text) as u64
+        // Seeds that differ in few bits would give texts that do the same key.
+        let seed = (self.seed ^ within).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        XxHash3_128::oneshot_with_seed(seed, text) as u64
     }
 
     /// The record of `uri`'s origin. A URI that names none goes wherever its `transport` leads.
     pub(crate) fn get(&self, uri: &Uri, transport: u64, time: &Time) -> Arc<Destination> {
-        let key = self.key(if uri.authority().is_none() { transport } else { 0 }, &origin(uri));
+        let (scheme, (host, port)) = (uri.scheme_str().unwrap_or(""), host_and_port(uri));
+        let within = if uri.authority().is_none() { transport } else { port.into() };
+        let key = [scheme, host].into_iter().fold(within, |within, name| {
+            match name.bytes().any(|byte| byte.is_ascii_uppercase()) {
+                true => self.key(within, name.to_ascii_lowercase().as_bytes()),
+                false => self.key(within, name.as_bytes()),
+            }
+        });
         let new = || {
-            let (host, port) = host_and_port(uri);
             let origin = uri.scheme_str().map(|scheme| format!("{scheme}://{host}:{port}"));
             let origin = origin.unwrap_or_default().to_ascii_lowercase();
-            Arc::new(Destination { id: unique_id(), origin, state: Mutex::default() })
+            let (partitioning, state) = Default::default();
+            Arc::new(Destination { id: unique_id(), origin, partitioning, state })
         };
         let usage = |record: &Arc<Destination>| match Arc::strong_count(record) {
             1 => record.lock().usage(time.now()),

@@ -6,6 +6,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use smallvec::SmallVec;
+
 use super::remaining::{Mark, PATIENCE, Remaining};
 use super::{Answer, Block};
 use crate::wire::allowance::{Allowance, Scope};
@@ -19,7 +21,7 @@ pub(super) const MEMORY: Duration = Duration::from_mins(10);
 
 #[derive(Debug, Default)]
 pub(super) struct Windows {
-    endpoints: BTreeMap<u64, Endpoint>,
+    endpoints: Endpoints,
     shared: BTreeMap<u64, Remaining>,
     /// What would be left if all endpoints shared one quota.
     all: Remaining,
@@ -28,8 +30,13 @@ pub(super) struct Windows {
     guessing: Option<(u64, Block)>,
 }
 
+/// In the order of their names. The first takes no allocation, as a credential may be used only once.
+#[derive(Debug, Default)]
+struct Endpoints(SmallVec<[Endpoint; 1]>);
+
 #[derive(Debug)]
 struct Endpoint {
+    name: u64,
     own: Remaining,
     sharing: Sharing,
     /// How many requests to other endpoints were done before the one that set the ceiling.
@@ -63,9 +70,35 @@ pub(super) struct Ticket {
     is_guess: bool,
 }
 
+impl Endpoints {
+    fn place(&self, name: u64) -> Result<usize, usize> {
+        self.0.binary_search_by_key(&name, |it| it.name)
+    }
+
+    fn get(&self, name: u64) -> Option<&Endpoint> {
+        self.0.get(self.place(name).ok()?)
+    }
+
+    fn get_mut(&mut self, name: u64) -> Option<&mut Endpoint> {
+        self.place(name).ok().map(|place| &mut self.0[place])
+    }
+
+    /// Notes a use of the endpoint, which may be its first.
+    fn touch(&mut self, name: u64, now: Instant) -> &mut Endpoint {
+        let place = self.place(name).unwrap_or_else(|place| {
+            self.0.insert(place, Endpoint::new(name, now));
+            place
+        });
+        let it = &mut self.0[place];
+        it.last_used = now;
+        it
+    }
+}
+
 impl Endpoint {
-    fn new(now: Instant) -> Self {
+    fn new(name: u64, now: Instant) -> Self {
         Self {
+            name,
             own: Remaining::default(),
             sharing: Sharing::Unsure,
             others_before: 0,
@@ -87,28 +120,27 @@ impl Windows {
     /// Whether forgetting all this would let a request through that should wait.
     pub(super) fn is_holding(&self, now: Instant) -> bool {
         !self.all.is_idle(now)
-            || self.endpoints.values().any(|it| it.held_until.is_some_and(|until| until > now))
+            || self.endpoints.0.iter().any(|it| it.held_until.is_some_and(|until| until > now))
     }
 
     /// Starts tracking `endpoint`, and returns the name under which that happens.
     pub(super) fn enrol(&mut self, mut endpoint: u64, now: Instant) -> u64 {
-        if self.endpoints.len() >= MAX_ENDPOINTS && !self.endpoints.contains_key(&endpoint) {
+        if self.endpoints.0.len() >= MAX_ENDPOINTS && self.endpoints.get(endpoint).is_none() {
             // While new names keep coming, places would only go to more that are used once.
-            let others = self.endpoints.get(&OTHER_ENDPOINTS);
+            let others = self.endpoints.get(OTHER_ENDPOINTS);
             if others.is_none_or(|others| others.last_used + MEMORY <= now) {
-                self.endpoints.retain(|_, it| it.last_used + MEMORY > now || !it.own.is_idle(now));
+                self.endpoints.0.retain(|it| it.last_used + MEMORY > now || !it.own.is_idle(now));
             }
-            if self.endpoints.len() >= MAX_ENDPOINTS {
+            if self.endpoints.0.len() >= MAX_ENDPOINTS {
                 endpoint = OTHER_ENDPOINTS;
             }
         }
-        self.endpoints.entry(endpoint).or_insert_with(|| Endpoint::new(now)).last_used = now;
-        endpoint
+        self.endpoints.touch(endpoint, now).name
     }
 
     /// Whether a request that may go is a guess, or else what blocks it.
     pub(super) fn check(&self, endpoint: u64, now: Instant) -> Result<bool, Block> {
-        if let Some(it) = self.endpoints.get(&endpoint) {
+        if let Some(it) = self.endpoints.get(endpoint) {
             if let Some(until) = it.held_until.filter(|until| *until > now) {
                 return Err(Block::Until(until));
             }
@@ -133,8 +165,7 @@ impl Windows {
 
     /// Counts a request that goes now.
     pub(super) fn send(&mut self, endpoint: u64, is_guess: bool, now: Instant) -> Ticket {
-        let it = self.endpoints.entry(endpoint).or_insert_with(|| Endpoint::new(now));
-        it.last_used = now;
+        let it = self.endpoints.touch(endpoint, now);
         let shared = it.shared_quota(now);
         let shared = shared.and_then(|quota| Some((quota, self.shared.get_mut(&quota)?.send(now))));
         let (own, all) = (it.own.send(now), self.all.send(now));
@@ -156,7 +187,7 @@ impl Windows {
             self.guessing = until_for(Scope::Quota).map(|until| (0, Block::Until(until)));
         }
         self.all.finish(ticket.all);
-        let Some(it) = self.endpoints.get_mut(&ticket.endpoint) else { return };
+        let Some(it) = self.endpoints.get_mut(ticket.endpoint) else { return };
         it.own.finish(ticket.own);
         it.held_until = it.held_until.max(until_for(Scope::Endpoint));
         let mut shared =
@@ -186,7 +217,7 @@ impl Windows {
         until: Option<Instant>,
         now: Instant,
     ) {
-        let Some(it) = self.endpoints.get_mut(&ticket.endpoint) else { return };
+        let Some(it) = self.endpoints.get_mut(ticket.endpoint) else { return };
         let (remaining, limit) = (u64::from(allowance.remaining), allowance.limit.map(u64::from));
         let missing = it.own.missing(ticket.own, remaining, limit, is_refusal);
         let others = (self.all.sent() - it.own.sent()).saturating_sub(ticket.others_before);

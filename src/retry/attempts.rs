@@ -1,6 +1,5 @@
 //! Makes a call's attempts, one after another.
 
-use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -55,7 +54,6 @@ struct Course<'a> {
     retrier: &'a Retrier,
     policy: &'a RetryPolicy,
     replica: Option<Choice>,
-    is_repeatable: bool,
     /// Attempts after the first, and how many of them count against `max_retries`.
     resends: u32,
     retries: u32,
@@ -93,34 +91,30 @@ impl Retrier {
         let Some(policy) = own.as_deref().or(routed) else { return next.send(call).await };
         let mut course = self.start(call, policy);
         if let Some(down) = down
-            && !course.destination(call).lock().health.admits(|| self.time.now())
-            && course.replica.and_then(|it| self.replicas.other(it, self)).is_none()
+            && !course.may_begin(call)
         {
             observe::count!("failed_fast");
             call.report.set_held(true);
             return Err(down());
         }
         loop {
-            let result = next.send(call).await;
-            let (wait, failure) = match course.review(call, result).await {
-                ControlFlow::Continue(retry) => retry,
-                ControlFlow::Break(result) => {
-                    let resumptions = if course.is_repeatable { policy.retries() } else { 0 };
-                    return result.map(|it| resume::allow(it, call, resumptions, self, next));
-                }
+            let (wait, failure) = {
+                let mut result = next.send(call).await;
+                course.note(call, &result);
+                let judged = match &mut result {
+                    Ok(response) => course.review(call, response).await,
+                    Err(error) => course.judge_error(call, error),
+                };
+                let Some(retry) = course.decide(call, judged) else {
+                    if let (Ok(response), true) = (&mut result, call.is_repeatable) {
+                        resume::allow(response, call, policy.retries(), self, next);
+                    }
+                    return result;
+                };
+                retry
             };
             // The response has been dropped, so its connection is free during the wait.
-            observe::count!("retries", cause = failure.cause.label());
-            if !wait.is_zero() {
-                self.time.sleep(wait).await;
-                course.replica =
-                    course.replica.map(|it| self.replicas.choose(it, call, self, false));
-            }
-            call.report.add_retry(wait, !failure.is_unprocessed);
-            if Dialect::of(&call.head.headers).is_some() {
-                let attempts = HeaderValue::from(course.resends);
-                let _ = call.head.headers.try_insert(advice::PREVIOUS_ATTEMPTS, attempts);
-            }
+            Box::pin(course.back_off(call, wait, failure)).await;
         }
     }
 
@@ -139,15 +133,14 @@ impl Retrier {
         // tonic serves a method under any verb, so there the verb promises nothing.
         let is_idempotent =
             call.head.method.is_idempotent() && Dialect::of(&call.head.headers).is_none();
-        let is_repeatable = call.context.is_keyed
+        call.is_repeatable = call.context.is_keyed
             || is_idempotent
             || self.repeatable.find(&call.request()).is_some();
-        let replica = self.replicas.find(&call.head.uri);
+        let (replica, may_probe) = (self.replicas.find(&call.head.uri), call.is_repeatable);
         Course {
             retrier: self,
             policy,
-            replica: replica.map(|named| self.replicas.choose(named, call, self, is_repeatable)),
-            is_repeatable,
+            replica: replica.map(|named| self.replicas.choose(named, call, self, may_probe)),
             resends: 0,
             retries: 0,
             turns: 0,
@@ -158,7 +151,8 @@ impl Retrier {
     }
 }
 
-type Review<E> = ControlFlow<Result<Response<Body>, E>, (Duration, Failure)>;
+/// `Err(None)` is an outcome that calls for no retry.
+type Judgement = Result<Failure, Option<Stop>>;
 
 impl Course<'_> {
     fn destination(&self, call: &mut Call) -> Arc<Destination> {
@@ -170,40 +164,43 @@ impl Course<'_> {
         }
     }
 
-    /// Returns the call's result, or else the wait before the next attempt.
-    async fn review<E: Judged>(
-        &mut self,
-        call: &mut Call,
-        result: Result<Response<Body>, E>,
-    ) -> Review<E> {
-        self.note(call, &result);
-        let mut response = match result {
-            Ok(response) => response,
-            Err(error) => {
-                let (headers, fault) = (&HeaderMap::new(), Some(error.fault()));
-                let request = call.request();
-                let outcome =
-                    Outcome { request, status: None, headers, body: &[], error: error.cause() };
-                let judged = self.judge(call, &outcome, fault);
-                return self.decide(call, judged).map_break(|()| Err(error));
-            }
+    /// False while the destination is down, and no replica can stand in.
+    fn may_begin(&self, call: &mut Call) -> bool {
+        let Retrier { destinations, replicas, time, .. } = self.retrier;
+        destinations.are_calm()
+            || self.destination(call).lock().health.admits(|| time.now())
+            || self.replica.is_some_and(|it| replicas.other(it, self.retrier).is_some())
+    }
+
+    /// Reads as much of a response's body as is of use, and judges the response.
+    async fn review(&self, call: &mut Call, response: &mut Response<Body>) -> Judgement {
+        let time = &self.retrier.time;
+        if self.needs_excerpt(call, response.status()) {
+            Box::pin(call.read_excerpt(response, time)).await;
+        }
+        let Some((bytes, patience)) = self.worth_reading_ahead(call, response) else {
+            return self.judge_response(call, response, None);
         };
-        let (time, status) = (&self.retrier.time, response.status());
-        if self.needs_excerpt(call, status) {
-            Box::pin(call.read_excerpt(&mut response, time)).await;
+        let mut peeked = Peeked::new(std::mem::take(response.body_mut()));
+        peeked.read(bytes, patience.min(call.time_left() / 2), time).await;
+        let judged = self.judge_response(call, response, Some(&peeked));
+        *response.body_mut() = peeked.into_body();
+        judged
+    }
+
+    /// Waits for the next attempt.
+    async fn back_off(&mut self, call: &mut Call, wait: Duration, failure: Failure) {
+        let retrier = self.retrier;
+        observe::count!("retries", cause = failure.cause.label());
+        if !wait.is_zero() {
+            retrier.time.sleep(wait).await;
+            self.replica = self.replica.map(|it| retrier.replicas.choose(it, call, retrier, false));
         }
-        let mut peeked = None;
-        if let Some((bytes, patience)) = self.worth_reading_ahead(call, &response) {
-            let body = peeked.insert(Peeked::new(std::mem::take(response.body_mut())));
-            body.read(bytes, patience.min(call.time_left() / 2), time).await;
+        call.report.add_retry(wait, !failure.is_unprocessed);
+        if Dialect::of(&call.head.headers).is_some() {
+            let attempts = HeaderValue::from(self.resends);
+            let _ = call.head.headers.try_insert(advice::PREVIOUS_ATTEMPTS, attempts);
         }
-        let judged = self.judge_response(call, &response, peeked.as_ref());
-        self.decide(call, judged).map_break(|()| {
-            if let Some(body) = peeked {
-                *response.body_mut() = body.into_body();
-            }
-            Ok(response)
-        })
     }
 
     /// Tells the destination's health and budget of an attempt.
@@ -218,12 +215,16 @@ impl Course<'_> {
                 matches!(error.fault(), Fault::Unsent | Fault::Unknown).then_some(Contact::Silent)
             }
         };
-        let (destination, now) = (self.destination(call), || self.retrier.time.now());
-        let mut state = destination.lock();
-        contact.into_iter().for_each(|contact| state.health.record(contact, now));
-        if self.resends == 0 {
-            state.debt.deposit(self.retrier.budget, now);
+        let Retrier { destinations, budget, time, .. } = self.retrier;
+        if contact == Some(Contact::Answered) && destinations.are_calm() {
+            return;
         }
+        destinations.update(&self.destination(call), |state| {
+            contact.into_iter().for_each(|contact| state.health.record(contact, || time.now()));
+            if self.resends == 0 {
+                state.debt.deposit(*budget, || time.now());
+            }
+        });
     }
 
     fn needs_excerpt(&self, call: &Call, status: StatusCode) -> bool {
@@ -242,7 +243,7 @@ impl Course<'_> {
         response: &Response<Body>,
     ) -> Option<(usize, Duration)> {
         let headers = response.headers();
-        let may_retry = self.is_repeatable && self.retries < self.policy.retries();
+        let may_retry = call.is_repeatable && self.retries < self.policy.retries();
         let is_of_use = may_retry || !self.policy.classifiers.is_empty();
         let has_content = response.status().is_success() && !response.body().is_end_stream();
         // A caller that is still sending may be waiting for these very headers.
@@ -261,8 +262,8 @@ impl Course<'_> {
             None => {
                 let name =
                     headers.get(CONTENT_TYPE)?.as_bytes().split(|byte| *byte == b';').next()?;
-                let name = name.trim_ascii().to_ascii_lowercase();
-                let is_json = name.ends_with(b"/json") || name.ends_with(b"+json");
+                let (before, end) = name.trim_ascii().split_last_chunk::<4>()?;
+                let is_json = end.eq_ignore_ascii_case(b"json") && b"/+".contains(before.last()?);
                 is_json.then_some((SHORT_BODY + 1, STREAM_PATIENCE))
             }
         }
@@ -273,40 +274,41 @@ impl Course<'_> {
         call: &Call,
         response: &Response<Body>,
         peeked: Option<&Peeked>,
-    ) -> Result<Failure, Option<Stop>> {
-        let is_grpc = Dialect::of(response.headers()).is_some();
+    ) -> Judgement {
+        let (headers, trailers) = (response.headers(), peeked.and_then(Peeked::lone_trailers));
         // A gRPC body that breaks off is the gRPC client's to report.
-        let error = peeked.and_then(Peeked::error).filter(|_| !is_grpc).map(|error| &**error as _);
+        let error = peeked.and_then(Peeked::error).filter(|_| Dialect::of(headers).is_none());
         if response.status().as_u16() < 400
-            && !is_grpc
             && error.is_none()
             && self.policy.classifiers.is_empty()
+            && (Dialect::of(headers).is_none()
+                || (trailers.is_none() && !headers.contains_key(grpc::STATUS)))
         {
             return Err(None);
         }
-        let trailers = peeked.and_then(Peeked::lone_trailers);
         let merged =
             trailers.filter(|trailers| trailers.contains_key(grpc::STATUS)).map(|trailers| {
-                let mut all = response.headers().clone();
+                let mut all = headers.clone();
                 trailers.iter().for_each(|(name, value)| drop(all.try_insert(name, value.clone())));
                 all
             });
         let outcome = Outcome {
             request: call.request(),
             status: Some(response.status()),
-            headers: merged.as_ref().unwrap_or(response.headers()),
+            headers: merged.as_ref().unwrap_or(headers),
             body: peeked.map(Peeked::data).or(call.excerpt.as_ref()).map_or(&[], |data| data),
-            error,
+            error: error.map(|error| &**error as _),
         };
         self.judge(call, &outcome, None)
     }
 
-    fn judge(
-        &self,
-        call: &Call,
-        outcome: &Outcome<'_>,
-        fault: Option<Fault>,
-    ) -> Result<Failure, Option<Stop>> {
+    fn judge_error(&self, call: &Call, error: &impl Judged) -> Judgement {
+        let (request, headers) = (call.request(), &HeaderMap::new());
+        let outcome = Outcome { request, status: None, headers, body: &[], error: error.cause() };
+        self.judge(call, &outcome, Some(error.fault()))
+    }
+
+    fn judge(&self, call: &Call, outcome: &Outcome<'_>, fault: Option<Fault>) -> Judgement {
         let verdict = self.policy.classifiers.iter().find_map(|classify| classify(outcome));
         if let (Some(Verdict::PauseAll(wait)), Some(pacing)) = (verdict, &call.pacing) {
             pacing.pause(wait);
@@ -315,27 +317,23 @@ impl Course<'_> {
         judge::judge(self.policy, outcome, Facts { verdict, fault, is_keyed, wall })
     }
 
-    fn decide(
-        &mut self,
-        call: &mut Call,
-        judged: Result<Failure, Option<Stop>>,
-    ) -> ControlFlow<(), (Duration, Failure)> {
-        match judged.and_then(|failure| Ok((self.plan(call, failure)?, failure))) {
-            Ok(retry) => return ControlFlow::Continue(retry),
-            Err(None) => {}
-            Err(Some(stop)) => {
-                observe::count!("retries_stopped", reason = stop.label());
-                call.report.set_stop(stop);
-            }
-        }
-        ControlFlow::Break(())
+    /// The wait before the next attempt, if there is to be one.
+    #[inline]
+    fn decide(&mut self, call: &mut Call, judged: Judgement) -> Option<(Duration, Failure)> {
+        let stop = match judged.and_then(|failure| Ok((self.plan(call, failure)?, failure))) {
+            Ok(retry) => return Some(retry),
+            Err(stop) => stop?,
+        };
+        observe::count!("retries_stopped", reason = stop.label());
+        call.report.set_stop(stop);
+        None
     }
 
     /// Prepares the next attempt and returns the wait before it, or says why there is none.
     #[cold]
     fn plan(&mut self, call: &mut Call, failure: Failure) -> Result<Duration, Stop> {
         let (retrier, policy) = (self.retrier, self.policy);
-        if !(self.is_repeatable || failure.is_unprocessed || failure.is_invited) {
+        if !(call.is_repeatable || failure.is_unprocessed || failure.is_invited) {
             return Err(Stop::NotRepeatable);
         }
         let throttle = call.pacing.as_ref().and_then(|pacing| pacing.throttle);
@@ -371,11 +369,9 @@ impl Course<'_> {
         let destination = self.destination(call);
         let pay = || {
             is_free
-                || destination.lock().debt.withdraw(
-                    retrier.budget,
-                    policy.retries(),
-                    retrier.time.now(),
-                )
+                || retrier.destinations.update(&destination, |state| {
+                    state.debt.withdraw(retrier.budget, policy.retries(), retrier.time.now())
+                })
         };
         if !call.body.rewind(pay).ok_or(Stop::Body)? {
             return Err(Stop::Budget);

@@ -22,28 +22,24 @@ use crate::wire::advice;
 /// It gives up after `resumptions` in a row that bring nothing new.
 #[inline]
 pub(super) fn allow(
-    response: Response<Body>,
-    call: &mut Call,
+    response: &mut Response<Body>,
+    call: &Call,
     resumptions: u32,
     retrier: &Arc<Retrier>,
     next: &impl Next,
-) -> Response<Body> {
-    let (parts, body) = response.into_parts();
+) {
     // A body that is in memory cannot break.
-    let mut body = match body.into_bytes() {
-        Ok(data) => return Response::from_parts(parts, Body::full(data)),
-        Err(body) => body,
-    };
-    if let (1.., false) = (resumptions, call.context.is_resumption)
-        && let Some(original) = Original::of(call, parts.status, &parts.headers)
+    if !response.body().is_in_memory()
+        && let (1.., false) = (resumptions, call.context.is_resumption)
+        && let Some(original) = Original::of(call, response.status(), response.headers())
         && let Some(content) = call.body.bytes().cloned()
         && let Some(transport) = next.detach()
     {
-        let mut head = call.head.clone();
+        let mut head = call.head.with(call.head.headers.clone());
         head.extensions.remove::<Report>();
         head.extensions.insert(call::Context::of_resumption(&call.context));
-        body = Body::boxed(Resuming {
-            state: State::Reading { body, skip: 0 },
+        *response.body_mut() = Body::boxed(Resuming {
+            state: State::Reading { body: std::mem::take(response.body_mut()), skip: 0 },
             client: Detached::new(StepService::new(retrier.clone(), transport)),
             request: (head, content),
             original,
@@ -52,7 +48,6 @@ pub(super) fn allow(
             resumptions,
         });
     }
-    Response::from_parts(parts, body)
 }
 
 /// What another response must have in common with the first.

@@ -68,7 +68,9 @@ where
         let mut call = Call::new(request);
         pinned(|| async move {
             let result = retrier.attempts(&mut call, &mut upstream, None).await;
-            result.map(|response| call.report.attach_to(response)).map_err(|failed| failed.error)
+            let mut response = result.map_err(|failed| failed.error)?;
+            call.report.attach_to(&mut response);
+            Ok(response)
         })
     }
 }
@@ -87,6 +89,6 @@ where
         &mut self,
         call: &mut Call,
     ) -> impl Future<Output = Result<Response<Body>, Self::Error>> + Send {
-        call::send_over(&mut self.0, call, true)
+        call::send_over(&mut self.0, call, true, |failed| failed)
     }
 }

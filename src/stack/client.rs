@@ -21,8 +21,8 @@ use crate::retry::{Retrier, RetryBuilder, RetryLayer};
 use crate::route::Route;
 use crate::side;
 use crate::store::Store;
-use crate::timeout::client::ClientTimeoutBuilder;
-use crate::timeout::{self, TimeoutLayer};
+use crate::timeout::TimeoutLayer;
+use crate::timeout::client::{AttemptLimit, CallLimit, ClientTimeoutBuilder};
 
 /// Deadline, key, retry, pacing and attempt timeout: one layer for a hyper, reqwest or tonic client.
 ///
@@ -54,11 +54,11 @@ impl Clone for ClientStack {
 }
 
 pub(super) struct Steps {
-    deadline: Arc<timeout::client::Client>,
+    deadline: CallLimit,
     key: Arc<idempotency::client::Client>,
     retry: Arc<Retrier>,
     pacing: Arc<rate_limit::client::Client>,
-    attempt: Arc<timeout::client::Client>,
+    attempt: AttemptLimit,
 }
 
 impl Step for Arc<Steps> {
@@ -212,13 +212,13 @@ impl ClientStackBuilder {
         }
         rate_limit.store = rate_limit.store.or(store);
         rate_limit.store_timeout = rate_limit.store_timeout.or(store_timeout);
-        let ((deadline, attempt), destinations) = (timeout.build()?.split(), Destinations::new());
+        let (timeout, destinations) = (timeout.build()?.step(), Destinations::new());
         let steps = Steps {
-            deadline: deadline.step(),
+            deadline: CallLimit(timeout.clone()),
             key: idempotency.build()?.step(),
             retry: retry.build_with(destinations.clone())?.retrier,
             pacing: rate_limit.build_with(destinations)?.step(),
-            attempt: attempt.step(),
+            attempt: AttemptLimit(timeout),
         };
         Ok(ClientStack { steps: Arc::new(steps), id: destination::unique_id() })
     }

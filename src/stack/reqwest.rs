@@ -3,8 +3,7 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
-use http::request::Parts;
-use http::{Extensions, Request, Response, StatusCode, Uri};
+use http::{Extensions, HeaderMap, Request, Response, StatusCode, Uri};
 use http_body::{Body as _, Frame};
 use http_body_util::StreamBody;
 use reqwest::{ResponseBuilderExt, Url};
@@ -13,8 +12,8 @@ use tower::service_fn;
 
 use super::client::ClientStack;
 use crate::body::Body;
-use crate::call::{Call, CallError, Detached, Evidence, Fault, Next, Step};
-use crate::heap::BoxError;
+use crate::call::{Call, CallError, Detached, Evidence, Fault, Next, Report, Step};
+use crate::heap::{BoxError, boxed};
 
 impl ClientStack {
     /// Puts the stack around a reqwest client. If you use reqwest-middleware already, pass the stack
@@ -36,97 +35,93 @@ impl ClientStack {
 
 struct WithClient(ClientStack, reqwest::Client);
 
-#[async_trait::async_trait]
+// These are what `async_trait` writes, less the second copy of the request that it keeps.
 impl Middleware for WithClient {
-    async fn handle(
-        &self,
+    fn handle<'a: 'f, 'b: 'f, 'c: 'f, 'f>(
+        &'a self,
         request: reqwest::Request,
-        extensions: &mut Extensions,
-        next: reqwest_middleware::Next<'_>,
-    ) -> Result<reqwest::Response, Error> {
-        run(
-            &self.0,
-            Rest { template: request, has_body: false, extensions, next, client: Some(&self.1) },
-        )
-        .await
+        extensions: &'b mut Extensions,
+        next: reqwest_middleware::Next<'c>,
+    ) -> Handling<'f> {
+        handle(&self.0, Some(&self.1), request, extensions, next)
     }
 }
 
-#[async_trait::async_trait]
 impl Middleware for ClientStack {
-    async fn handle(
-        &self,
+    fn handle<'a: 'f, 'b: 'f, 'c: 'f, 'f>(
+        &'a self,
         request: reqwest::Request,
-        extensions: &mut Extensions,
-        next: reqwest_middleware::Next<'_>,
-    ) -> Result<reqwest::Response, Error> {
-        run(self, Rest { template: request, has_body: false, extensions, next, client: None }).await
+        extensions: &'b mut Extensions,
+        next: reqwest_middleware::Next<'c>,
+    ) -> Handling<'f> {
+        handle(self, None, request, extensions, next)
     }
+}
+
+type Handling<'a> = Pin<Box<dyn Future<Output = Result<reqwest::Response, Error>> + Send + 'a>>;
+
+fn handle<'a>(
+    stack: &'a ClientStack,
+    client: Option<&'a reqwest::Client>,
+    mut request: reqwest::Request,
+    extensions: &'a mut Extensions,
+    next: reqwest_middleware::Next<'a>,
+) -> Handling<'a> {
+    let Ok(uri) = request.url().as_str().parse() else {
+        // reqwest cannot send it either, and has an error to say so.
+        return next.run(request, extensions);
+    };
+    let (body, (mut head, ())) = (request.body_mut().take(), Request::new(()).into_parts());
+    (head.method, head.uri) = (request.method().clone(), uri);
+    (head.headers, head.extensions) = (std::mem::take(request.headers_mut()), extensions.clone());
+    let mut rest = Rest { template: request, has_body: body.is_some(), extensions, next, client };
+    let body = body.map(from_reqwest_body).unwrap_or_default();
+    let mut call = Call::new(Request::from_parts(head, body));
+    // A client's `default_headers` cannot be seen from here.
+    call.context.transport = stack.id;
+    Box::into_pin(boxed(|| async move {
+        let mut result = stack.steps.run(&mut call, &mut rest).await;
+        call.report.deliver(&mut result);
+        let mut response = result.map_err(|error| to_reqwest_error(error, rest.template.url()))?;
+        Report::show_in(&mut response);
+        Ok(response.map(to_reqwest_body).into())
+    }))
 }
 
 /// The middleware after the stack, and the client.
-struct Rest<'a, 'b> {
+struct Rest<'a> {
     /// The request without its headers and its body, which the call has.
     template: reqwest::Request,
     has_body: bool,
     extensions: &'a mut Extensions,
-    next: reqwest_middleware::Next<'b>,
+    next: reqwest_middleware::Next<'a>,
     client: Option<&'a reqwest::Client>,
 }
 
-async fn run(stack: &ClientStack, mut rest: Rest<'_, '_>) -> Result<reqwest::Response, Error> {
-    let Some(mut call) = rest.start() else {
-        // reqwest cannot send it either, and has an error to say so.
-        return rest.next.run(rest.template, rest.extensions).await;
-    };
-    // A client's `default_headers` cannot be seen from here.
-    call.context.transport = stack.id;
-    let result = stack.steps.run(&mut call, &mut rest).await;
-    match call.report.deliver(result) {
-        Ok(response) => Ok(response.map(to_reqwest_body).into()),
-        Err(error) => Err(to_reqwest_error(error, rest.template.url())),
+impl Rest<'_> {
+    fn start(&mut self, call: &mut Call, body: Body) -> Handling<'_> {
+        let (headers, body) = (call.next_headers(), self.has_body.then_some(body));
+        let request = to_reqwest(&self.template, call.replica(), headers, body);
+        self.next.clone().run(request, self.extensions)
     }
 }
 
-impl Rest<'_, '_> {
-    fn start(&mut self) -> Option<Call> {
-        let uri: Uri = self.template.url().as_str().parse().ok()?;
-        let body = self.template.body_mut().take();
-        self.has_body = body.is_some();
-        let mut request = Request::new(body.map(from_reqwest_body).unwrap_or_default());
-        (*request.method_mut(), *request.uri_mut()) = (self.template.method().clone(), uri);
-        *request.headers_mut() = std::mem::take(self.template.headers_mut());
-        *request.extensions_mut() = self.extensions.clone();
-        Some(Call::new(request))
-    }
-
-    async fn send_once(
-        &mut self,
-        call: &mut Call,
-        body: Body,
-    ) -> Result<reqwest::Response, CallError> {
-        let body = self.has_body.then_some(body);
-        let request = to_reqwest(&self.template, call.next_head(), call.is_redirected(), body);
-        self.next.clone().run(request, self.extensions).await.map_err(to_call_error)
-    }
-}
-
-impl Next for Rest<'_, '_> {
+impl Next for Rest<'_> {
     type Error = CallError;
 
     async fn send(&mut self, call: &mut Call) -> Result<Response<Body>, CallError> {
-        let mut body = call.body.play().into_bytes();
+        let body = call.body.play();
+        let mut is_stream = !body.is_in_memory();
+        let mut sending = self.start(call, body);
         loop {
-            let is_stream = body.is_err();
-            let response =
-                self.send_once(call, body.map_or_else(|stream| stream, Body::full)).await?;
+            let response = sending.await.map_err(to_call_error)?;
             let is_redirect = matches!(
                 response.status(),
                 StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT
             );
             // Many bytes go as a stream to show their progress, but reqwest redirects only bytes.
-            match call.body.bytes().filter(|_| is_redirect && is_stream) {
-                Some(data) => body = Ok(data.clone()),
+            match call.body.bytes().filter(|_| is_redirect && is_stream).cloned() {
+                Some(data) => (sending, is_stream) = (self.start(call, Body::full(data)), false),
                 None => return Ok(from_reqwest(response)),
             }
         }
@@ -137,8 +132,9 @@ impl Next for Rest<'_, '_> {
         let template = std::sync::Arc::new(self.template.try_clone()?);
         Some(Detached::new(service_fn(move |request: Request<Body>| {
             let (head, body) = request.into_parts();
+            let body = has_body.then_some(body);
             let sending =
-                client.execute(to_reqwest(&template, head, true, has_body.then_some(body)));
+                client.execute(to_reqwest(&template, Some(&head.uri), head.headers, body));
             async { sending.await.map(from_reqwest).map_err(|error| to_call_error(error.into())) }
         })))
     }
@@ -164,21 +160,18 @@ fn poll_once(body: &mut reqwest::Body) -> Option<reqwest::Result<Frame<bytes::By
     if let Poll::Ready(frame) = poll { frame } else { None }
 }
 
-/// The URL is parsed anew only if it `may_have_moved`.
+/// A request like `template`. It goes to `moved`, if that is set.
 fn to_reqwest(
     template: &reqwest::Request,
-    head: Parts,
-    may_have_moved: bool,
+    moved: Option<&Uri>,
+    headers: HeaderMap,
     body: Option<Body>,
 ) -> reqwest::Request {
-    // Only a body can keep a request from being cloned.
-    let mut request = template
-        .try_clone()
-        .unwrap_or_else(|| reqwest::Request::new(head.method, template.url().clone()));
-    if let Some(url) = may_have_moved.then(|| head.uri.to_string().parse().ok()).flatten() {
+    let mut request = template.try_clone().expect("only a body keeps a request from being cloned");
+    if let Some(url) = moved.and_then(|uri| uri.to_string().parse().ok()) {
         *request.url_mut() = url;
     }
-    (*request.headers_mut(), *request.body_mut()) = (head.headers, body.map(to_reqwest_body));
+    (*request.headers_mut(), *request.body_mut()) = (headers, body.map(to_reqwest_body));
     request
 }
 

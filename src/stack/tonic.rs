@@ -12,7 +12,7 @@ use tower_layer::Layer;
 
 use super::client::{ClientService, ClientStack};
 use crate::body::{Body, HttpBody};
-use crate::call::{CallError, Fault, Kind};
+use crate::call::{CallError, Fault, Kind, Report};
 use crate::debug::opaque_debug;
 use crate::heap::{BoxError, BoxFuture};
 use crate::timeout::BodyTimedOut;
@@ -68,7 +68,11 @@ where
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let call = self.0.call(request);
-        Box::pin(async { Ok(call.await.map_err(status)?.map(response_body)) })
+        Box::pin(async {
+            let mut response = call.await.map_err(status)?;
+            Report::show_in(&mut response);
+            Ok(response.map(response_body))
+        })
     }
 }
 

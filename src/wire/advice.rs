@@ -28,6 +28,9 @@ pub(super) fn flag(headers: &HeaderMap, name: HeaderName) -> Option<bool> {
 
 /// Digits with an optional fraction, as seconds; of a list, the first. Too many give the maximum.
 pub(super) fn decimal(text: &str) -> Option<Duration> {
+    if let (Some(b'0'..=b'9'), Ok(whole)) = (text.as_bytes().first(), text.parse()) {
+        return Some(Duration::from_secs(whole));
+    }
     let text = text.split([',', ';']).next()?.trim();
     if !text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') {
         return None;

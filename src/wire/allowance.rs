@@ -111,18 +111,22 @@ const MAX_POLICIES: usize = 32;
 
 const GLOBAL: HeaderName = HeaderName::from_static("x-ratelimit-global");
 
-/// The headers that have `limit` in their name, as those of every dialect do. Going through these
-/// few costs less than looking up each dialect's names.
+/// How the names in every dialect begin.
+const PREFIXES: [&str; 4] = ["x-rate", "ratelimit", "anthropic-ratelimit", "x-shopify-shop-api"];
+
+/// The headers that may be about a quota. Going through these few costs less than looking up each
+/// dialect's names.
 struct Fields<'a>(SmallVec<[(&'a str, &'a HeaderValue); 8]>);
 
 impl<'a> Fields<'a> {
     fn of(headers: &'a HeaderMap) -> Self {
-        let fields = headers.iter().map(|(name, value)| (name.as_str(), value));
-        Self(
-            fields
-                .filter(|(name, _)| name.as_bytes().array_windows().any(|part| part == b"limit"))
-                .collect(),
-        )
+        let mut fields = SmallVec::new();
+        for (name, value) in headers {
+            if PREFIXES.iter().any(|prefix| name.as_str().starts_with(prefix)) {
+                fields.push((name.as_str(), value));
+            }
+        }
+        Self(fields)
     }
 
     fn lines(&self, name: &str) -> impl Iterator<Item = &'a HeaderValue> {
@@ -152,7 +156,8 @@ pub(crate) fn signal(
         return Some(Signal::default());
     }
     let now = now();
-    let (allowance, buckets) = (allowance(fields, now), BUCKETS.map(|is| bucket(fields, is, now)));
+    let buckets = BUCKETS.map(|names| bucket(fields, names, now));
+    let allowance = allowance(fields, &buckets, now);
     let has_buckets = buckets.iter().any(Option::is_some);
     let partitioning = match fields.text("x-ratelimit-bucket") {
         Some(_) => Some(Partitioning::Resource),
@@ -219,20 +224,24 @@ pub(crate) fn signal(
 }
 
 fn bucket(fields: &Fields<'_>, names: [&str; 3], now: Duration) -> Option<BucketLevel> {
-    let [capacity, remaining, until] = names.map(|name| fields.text(name));
-    let (capacity, remaining) = (count(capacity?).filter(|is| *is > 0)?, count(remaining?)?);
+    let capacity = count(fields.text(names[0])?).filter(|is| *is > 0)?;
+    let remaining = count(fields.text(names[1])?)?;
     Some(BucketLevel {
         remaining: remaining.min(capacity),
         capacity,
-        until_full: reset(until?, now)?,
+        until_full: reset(fields.text(names[2])?, now)?,
         counts_requests: names[0].contains("requests"),
     })
 }
 
-fn allowance(fields: &Fields<'_>, now: Duration) -> Option<Allowance> {
+fn allowance(
+    fields: &Fields<'_>,
+    buckets: &[Option<BucketLevel>],
+    now: Duration,
+) -> Option<Allowance> {
     let count = |name| fields.text(name).and_then(count);
     // A bucket that does not tell how fast it refills is sure to have room only once it is full.
-    let vague = BUCKETS.iter().filter(|names| bucket(fields, **names, now).is_none());
+    let vague = BUCKETS.iter().zip(buckets).filter(|(_, it)| it.is_none()).map(|(names, _)| names);
     let plain = WINDOWS.iter().chain(vague).filter_map(|&[limit, remaining, until]| {
         let remaining = count(remaining)?;
         let after = fields.text("x-ratelimit-reset-after").and_then(decimal);

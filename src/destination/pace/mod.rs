@@ -60,7 +60,7 @@ pub(super) struct Pace {
     /// When the latest wait that the server named ends.
     paused_until: Option<Instant>,
     span: Option<Span>,
-    limit: Option<Limit>,
+    limit: Option<Box<Limit>>,
     /// A share of refusals that slowing down has not lessened, and until when that is believed.
     noise: Option<(f64, Instant)>,
 }
@@ -140,7 +140,7 @@ fn seconds(from: Instant, to: Instant) -> f64 {
 
 impl Pace {
     fn current(&self, now: Instant) -> Option<&Limit> {
-        self.limit.as_ref().filter(|limit| now < limit.needed_at + MEMORY)
+        self.limit.as_deref().filter(|limit| now < limit.needed_at + MEMORY)
     }
 
     pub(super) fn rate(&self, now: Instant) -> Option<f64> {
@@ -274,7 +274,7 @@ impl Pace {
     fn refuse(&mut self, sent: Sent, may_be_error: bool, now: Instant) {
         let Some(span) = self.span.as_mut().filter(|span| span.has(sent)) else { return };
         span.refused += 1;
-        let cluster = match (&mut self.limit, self.noise) {
+        let cluster = match (self.limit.as_deref_mut(), self.noise) {
             (None, _) => SEARCHING,
             (_, Some((_, until))) if until <= now => ANY_REFUSAL,
             (_, Some((share, _))) => Cluster { share, excess: 2.0 * SEARCHING.excess },
@@ -313,7 +313,8 @@ impl Pace {
         };
         let (noise, round) = (self.noise.take(), self.round());
         let Some(limit) = &mut self.limit else {
-            self.limit = Some(Limit::new(Rate::first(sample, span.served as f64, round), now));
+            let rate = Rate::first(sample, span.served as f64, round);
+            self.limit = Some(Box::new(Limit::new(rate, now)));
             return;
         };
         if let Some((_, until)) = noise {

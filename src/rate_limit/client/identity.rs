@@ -1,11 +1,11 @@
 //! Whose quotas a request counts in.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
-use http::HeaderName;
 use http::header::AUTHORIZATION;
+use http::{HeaderName, Method, Uri};
 use serde_json::value::RawValue;
-use smallvec::SmallVec;
 
 use super::Client;
 use crate::call::Call;
@@ -25,35 +25,40 @@ const VENDOR_CREDENTIALS: [&str; 5] =
 
 const QUERY_CREDENTIALS: [&[u8]; 3] = [b"api_key", b"apikey", b"access_token"];
 
-/// Writes down a request's credentials, and returns whether it has any.
-fn write_credentials(request: &Head<'_>, text: &mut SmallVec<[u8; 256]>) -> bool {
-    for header in &CREDENTIALS {
-        text.push(b'\n');
-        text.extend_from_slice(request.headers.get(header).map_or(&[], |value| value.as_bytes()));
+/// The credential of a request that has none of the usual ones, or nothing.
+fn other_credential<'a>(request: &Head<'a>) -> Cow<'a, [u8]> {
+    let is_header = |name: &str| VENDOR_CREDENTIALS.iter().any(|end| name.ends_with(end));
+    let is_parameter =
+        |name: &[u8]| QUERY_CREDENTIALS.iter().any(|it| name.eq_ignore_ascii_case(it));
+    match request.headers.iter().find(|(name, _)| is_header(name.as_str())) {
+        Some((_, value)) if !value.is_empty() => value.as_bytes().into(),
+        _ => request.query().find(|(name, _)| is_parameter(name)).unwrap_or_default().1,
     }
-    if text.len() == CREDENTIALS.len() {
-        let is_credential = |name: &str| VENDOR_CREDENTIALS.iter().any(|end| name.ends_with(end));
-        let found = request.headers.iter().find(|(name, _)| is_credential(name.as_str()));
-        text.extend_from_slice(found.map_or(&[], |(_, value)| value.as_bytes()));
-    }
-    if text.len() == CREDENTIALS.len() {
-        let is_credential =
-            |name: &[u8]| QUERY_CREDENTIALS.iter().any(|it| name.eq_ignore_ascii_case(it));
-        let found = request.query().find(|(name, _)| is_credential(name));
-        found.into_iter().for_each(|(_, value)| text.extend_from_slice(&value));
-    }
-    text.len() > CREDENTIALS.len()
 }
 
-fn is_identifier(segment: &str) -> bool {
-    let digits = segment.bytes().filter(u8::is_ascii_digit).count();
+/// A request's credentials, each kind in its place.
+fn credentials<'a>(request: &Head<'a>) -> [Cow<'a, [u8]>; 3] {
+    let value = |name| request.headers.get(name).map_or(&[][..], |value| value.as_bytes());
+    let mut found = CREDENTIALS.each_ref().map(|name| Cow::Borrowed(value(name)));
+    if found.iter().all(|it| it.is_empty()) {
+        found[2] = other_credential(request);
+    }
+    found
+}
+
+fn segments(uri: &Uri) -> impl Iterator<Item = &[u8]> {
+    uri.path().as_bytes().split(|byte| *byte == b'/')
+}
+
+fn is_identifier(segment: &[u8]) -> bool {
+    let digits = segment.iter().filter(|byte| byte.is_ascii_digit()).count();
     digits > 0 && (digits == segment.len() || (digits > 2 && segment.len() > 5))
 }
 
 /// The `model` at the top of a JSON object.
-fn model(body: &[u8]) -> Option<&str> {
+fn model(body: &[u8]) -> Option<&[u8]> {
     let fields: HashMap<&str, &RawValue> = serde_json::from_slice(body).ok()?;
-    Some(fields.get("model")?.get())
+    Some(fields.get("model")?.get().as_bytes())
 }
 
 impl Client {
@@ -64,33 +69,31 @@ impl Client {
         let named =
             |caller: &Caller| caller.identify(request, |[kind, name]| key(key(0, kind), name)).ok();
         self.caller.as_ref().and_then(named).unwrap_or_else(|| {
-            let mut credentials = SmallVec::new();
+            let found = credentials(request);
+            let shown = (0..).zip(&found).filter(|(_, value)| !value.is_empty());
+            let account = shown.map(|(kind, value)| key(kind, value)).reduce(u64::wrapping_add);
             // A transport may add a credential of its own, which cannot be seen from here.
-            let is_shown = write_credentials(request, &mut credentials);
-            key(if is_shown { 0 } else { call.context.transport }, &credentials)
+            account.unwrap_or_else(|| key(call.context.transport, &[]))
         })
     }
 
     /// The method and path, less the segments that look like identifiers.
-    pub(super) fn endpoint(&self, request: &Head<'_>) -> u64 {
-        let mut text = SmallVec::<[u8; 128]>::from_slice(request.method.as_str().as_bytes());
-        for segment in request.uri.path().split('/') {
-            text.push(b'/');
-            text.extend_from_slice(if is_identifier(segment) { b"?" } else { segment.as_bytes() });
-        }
-        self.destinations.key(0, &text)
+    pub(super) fn endpoint(&self, method: &Method, uri: &Uri) -> u64 {
+        let add = |within: u64, segment| match is_identifier(segment) {
+            true => within.rotate_left(1),
+            false => self.destinations.key(within, segment),
+        };
+        segments(uri).skip(1).fold(self.destinations.key(0, method.as_str().as_bytes()), add)
     }
 
     pub(super) fn lane(&self, call: &Call, partitioning: Option<Partitioning>) -> Lane {
         let name = match partitioning {
             Some(Partitioning::Model) => call.body.bytes().and_then(|body| model(body)),
-            Some(Partitioning::Resource) => {
-                call.head.uri.path().split('/').find(|is| is_identifier(is))
-            }
+            Some(Partitioning::Resource) => segments(&call.head.uri).find(|is| is_identifier(is)),
             None => None,
         };
-        let partition = name.map_or(0, |name| self.destinations.key(0, name.as_bytes()));
-        Lane { partition, endpoint: self.endpoint(&call.request()) }
+        let partition = name.map_or(0, |name| self.destinations.key(0, name));
+        Lane { partition, endpoint: self.endpoint(&call.head.method, &call.head.uri) }
     }
 
     /// Whose count a declared limit uses, given the limit's own `caller`. All processes on a store
@@ -102,9 +105,8 @@ impl Client {
         let origin = destination::origin(request.uri);
         let own = caller.or(self.caller.as_ref()).and_then(|caller| named(caller, b"\n"));
         own.or_else(|| named(self.caller.as_ref()?, &origin)).unwrap_or_else(|| {
-            let mut credentials = SmallVec::new();
-            write_credentials(request, &mut credentials);
-            self.digest(&origin, &[&[], &credentials])
+            let [first, second, third] = credentials(request);
+            self.digest(&origin, &[&[], &[&[][..], &first, &second, &third].join(&b'\n')])
         })
     }
 

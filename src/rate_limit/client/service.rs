@@ -46,18 +46,19 @@ impl Step for Arc<Client> {
             // Boxed, so that the calls which need not wait carry no room for waiting.
             held = Box::pin(self.wait(call, &mut attempt, limits, next)).await?;
         }
-        let mut response = match &mut held {
-            None => next.send(call).await?,
-            Some(held) => Box::pin(send_holding(call, next, held)).await?,
+        let mut result = match &mut held {
+            None => next.send(call).await,
+            Some(held) => Box::pin(send_holding(call, next, held)).await,
         };
+        let Ok(response) = &mut result else { return result };
         if matches!(response.status().as_u16(), 403 | 429)
             && !response.headers().contains_key(RETRY_AFTER)
         {
-            Box::pin(call.read_excerpt(&mut response, self.time())).await;
+            Box::pin(call.read_excerpt(response, self.time())).await;
         }
-        call.pacing = attempt.land(call, &response);
-        let Some(held) = held else { return Ok(response) };
-        let (parts, body) = response.into_parts();
+        call.pacing = attempt.land(call, response);
+        let Some(held) = held else { return result };
+        let (parts, body) = result?.into_parts();
         let body = match held.answered(&parts) {
             Some(places) => places.until_end_of(body),
             None => body,
@@ -81,7 +82,7 @@ async fn send_holding<N: Next>(
 impl Client {
     fn prepare(&self, call: &mut Call) -> InFlight<'_> {
         let destination = call.destination(&self.destinations, self.time()).clone();
-        let partitioning = destination.lock().partitioning;
+        let partitioning = destination.partitioning.get().copied();
         InFlight {
             side: self,
             destination,
@@ -114,7 +115,9 @@ impl InFlight<'_> {
         };
         let body = call.excerpt.as_deref().unwrap_or_default();
         let is_success = status.as_u16() < 400 && grpc::status(headers).unwrap_or(0) == 0;
-        let answer = allowance::signal(status, headers, body, server_time).map(|mut signal| {
+        let signal = allowance::signal(status, headers, body, server_time);
+        let mut answer = signal.map(|signal| Answer { signal, is_success, lane: None });
+        if let Some(Answer { signal, lane, .. }) = &mut answer {
             if let Some(wait) = signal.wait.filter(|wait| *wait > max_wait) {
                 let origin = &self.destination.origin;
                 let warning = format_args!(
@@ -123,13 +126,12 @@ impl InFlight<'_> {
                 side.long_wait.raise(side.time(), warning);
                 signal.wait = Some(max_wait);
             }
-            let is_news = self.partitioning.is_none() && signal.partitioning.is_some();
-            let lane = is_news.then(|| side.lane(call, signal.partitioning));
-            Answer { signal, is_success, lane: lane.filter(|lane| lane.partition != 0) }
-        });
-        let permit = self.permit.take()?;
-        let mut state = self.destination.lock();
-        state.partitioning = state.partitioning.or(answer.and_then(|it| it.signal.partitioning));
+            if let (None, Some(news)) = (self.partitioning, signal.partitioning) {
+                *lane = Some(side.lane(call, Some(news))).filter(|lane| lane.partition != 0);
+                let _ = self.destination.partitioning.set(news);
+            }
+        }
+        let (permit, mut state) = (self.permit.take()?, self.destination.lock());
         let throttle = state.account(self.account, now).finish(&permit, answer.as_ref(), now);
         Some(Pacing {
             destination: self.destination.clone(),

@@ -122,7 +122,7 @@ impl<'a> Waiter<'a> {
             let mut state = destination.lock();
             let account = state.account(account, now);
             account.waiting += 1;
-            (account.enrol(lane, now), account.answered.clone())
+            (account.enrol(lane, now), account.answered())
         };
         let priority = call.head.extensions.get().copied().unwrap_or_default();
         let counts: Vec<_> =

@@ -28,6 +28,7 @@ pub const WORKLOADS: &[Workload] = &[
     on_tower("hyper-call", || service::sides(USUAL)),
     on_tower("hyper-one-token", || service::sides(ONE_TOKEN)),
     on_tower("hyper-quota", || service::sides(QUOTA)),
+    on_tower("hyper-declared", || service::sides(DECLARED)),
     on_tower("hyper-1m", || service::sides(LARGE)),
     #[cfg(feature = "tonic")]
     on_tower("tonic-call", grpc::sides),
@@ -56,6 +57,8 @@ const fn on_tower(name: &'static str, sides: fn() -> [Side; 3]) -> Workload {
 struct Shape {
     /// If not, each call has a credential that was never seen before.
     has_one_token: bool,
+    /// Our side has a declared limit, as the peers always do, besides what it learns.
+    has_limit: bool,
     origins: u64,
     sent: usize,
     received: usize,
@@ -64,6 +67,7 @@ struct Shape {
 
 const USUAL: Shape = Shape {
     has_one_token: false,
+    has_limit: false,
     origins: 1,
     sent: 1024,
     received: 900,
@@ -71,6 +75,7 @@ const USUAL: Shape = Shape {
 };
 const ONE_TOKEN: Shape = Shape { has_one_token: true, ..USUAL };
 const ORIGINS: Shape = Shape { origins: 1_000, ..ONE_TOKEN };
+const DECLARED: Shape = Shape { has_limit: true, ..ONE_TOKEN };
 const LARGE: Shape = Shape { sent: 1 << 20, received: 1 << 20, ..ONE_TOKEN };
 
 /// A response that reports a quota, which only our side reads.

@@ -8,7 +8,7 @@ use http_body_util::{BodyExt, Full};
 use tower::retry::Retry;
 use tower::timeout::Timeout;
 use tower::{BoxError, Service, ServiceExt, service_fn};
-use tower_steady::ClientStack;
+use tower_steady::{ClientStack, ClientStackBuilder, Limit, Quota};
 
 use super::floor::Accounts;
 use super::{Shape, TIMEOUT, limiter};
@@ -17,7 +17,9 @@ use crate::timing::{Side, side};
 use crate::traffic::pause;
 
 pub(super) fn sides(shape: Shape) -> [Side; 3] {
-    let stack = ClientStack::builder().build().unwrap();
+    let limit = shape.has_limit.then(|| Limit::new("api", Quota::per_second(1_000_000_000)));
+    let stack = limit.into_iter().fold(ClientStack::builder(), ClientStackBuilder::limit);
+    let stack = stack.build().unwrap();
     [
         side(network(shape), shape.requests(), 200),
         side(peers(network(shape)), shape.requests(), 200),
