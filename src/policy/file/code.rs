@@ -41,6 +41,14 @@ pub(super) enum Piece {
     Fingerprint(Fingerprint),
 }
 
+/// A closure that copies what a [`Piece`] of this kind holds.
+macro_rules! pick {
+    ($kind:ident) => {
+        |piece| if let Piece::$kind(it) = piece { Some(it.clone()) } else { None }
+    };
+}
+pub(super) use pick;
+
 pub(super) type ValueFn = Arc<dyn Fn(Head<'_>) -> Value + Send + Sync>;
 
 impl Code {
