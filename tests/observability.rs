@@ -117,6 +117,7 @@ async fn every_event_is_reported_without_a_secret_or_a_flood() {
 
     let hurried = CallTimeout::new().attempt(Duration::from_secs(1));
     let client = ClientStack::builder()
+        .retry(|retry| retry.seed(1))
         .limit(Limit::new("own", Quota::per_minute(2)))
         .timeout(|timeouts| timeouts.policy(hurried));
     let client = client.build().unwrap().wrap(app(stack().build().unwrap()));

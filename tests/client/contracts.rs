@@ -48,6 +48,10 @@ struct World {
 #[derive(Clone)]
 struct Ahead(ManualClock);
 
+fn store_on(clock: &Ahead) -> MemoryStore {
+    MemoryStore::builder().clock(clock.clone()).build().unwrap()
+}
+
 impl tower_steady::Clock for Ahead {
     fn now(&self) -> std::time::Instant {
         self.0.now()
@@ -104,12 +108,7 @@ impl World {
             api::app(
                 policy(&Default::default(), &ledger)
                     .unwrap()
-                    .store(
-                        tower_steady::store::MemoryStore::builder()
-                            .clock(clock.clone())
-                            .build()
-                            .unwrap(),
-                    )
+                    .store(store_on(&clock))
                     .clock(clock)
                     .build()
                     .unwrap(),
@@ -127,12 +126,7 @@ impl World {
                     .unwrap()
                     .server(&Code::new())
                     .unwrap()
-                    .store(
-                        tower_steady::store::MemoryStore::builder()
-                            .clock(clock.clone())
-                            .build()
-                            .unwrap(),
-                    )
+                    .store(store_on(&clock))
                     .clock(clock)
                     .build()
                     .unwrap(),

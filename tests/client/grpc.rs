@@ -111,8 +111,12 @@ async fn each_attempt_sends_what_is_left_of_the_timeout() {
     assert_eq!(server.header("grpc-timeout"), ["1000000u", "600000u"]);
 
     let server = rig.then_ok([refusal(), refusal(), refusal()]);
-    let alone =
-        RetryLayer::client().repeatable(Route::any()).clock(rig.clock.clone()).build().unwrap();
+    let alone = RetryLayer::client()
+        .seed(1)
+        .repeatable(Route::any())
+        .clock(rig.clock.clone())
+        .build()
+        .unwrap();
     rig.run(alone.layer(server.wire.clone()).oneshot(call("Balance", "grpc-timeout: 1S")))
         .await
         .unwrap();

@@ -51,6 +51,7 @@ async fn job(limit: &str, delay: u64, calls: usize) {
     }
 
     let client = ClientStack::builder()
+        .retry(|retry| retry.seed(1))
         .build()
         .unwrap()
         .wrap(Client::builder(TokioExecutor::new()).build_http());

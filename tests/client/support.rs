@@ -266,7 +266,8 @@ pub fn deaf() -> (tokio::net::TcpSocket, String) {
 /// A stack for real sockets, whose waits are too short to slow the tests.
 #[cfg(feature = "hyper")]
 pub fn quick() -> ClientStackBuilder {
-    ClientStack::builder().retry(|retry| retry.policy(RetryPolicy::new().backoff(millis(2))))
+    ClientStack::builder()
+        .retry(|retry| retry.policy(RetryPolicy::new().backoff(millis(2))).seed(1))
 }
 
 /// A path segment for each number that does not look like an identifier.

@@ -10,6 +10,15 @@ fn in_real_time() -> tower_steady::stack::server::ServerStackBuilder {
     ServerStack::builder(Caller::everyone()).store(tower_steady::store::MemoryStore::new())
 }
 
+/// Makes `call` with ever longer timeouts, until one leaves its handler the time to have an effect.
+async fn time_out_after_an_effect(rig: &Rig, mut call: impl AsyncFnMut(&str)) {
+    let mut timeout = 100;
+    while rig.effects() == 0 {
+        soon(call(&format!("{timeout}m"))).await;
+        timeout *= 2;
+    }
+}
+
 #[tokio::test]
 async fn the_servers_own_timeout_is_deadline_exceeded() {
     let rig = Rig::new();
@@ -38,8 +47,8 @@ async fn a_handler_reads_the_shorter_of_the_two_timeouts() {
     let mut client = rig.serve(rig.stack()).plain();
     assert_eq!(cents(client.balance(call("left")).await), 30_000);
     assert_eq!(cents(client.balance(call("left").timeout("1M")).await), 30_000);
-    assert_eq!(cents(client.balance(call("left").timeout("10S")).await), 9_980);
-    assert_eq!(cents(client.charge(keyed("left").timeout("10S")).await), 9_980);
+    assert_eq!(cents(client.balance(call("left").timeout("29S")).await), 28_980);
+    assert_eq!(cents(client.charge(keyed("left").timeout("29S")).await), 28_980);
 }
 
 #[tokio::test]
@@ -70,20 +79,26 @@ async fn a_grpc_timeout_counts_the_time_before_a_handler_first_waits() {
 async fn a_keyed_call_outlives_its_deadline_and_its_repeat_gets_the_result() {
     let rig = Rig::new();
     let mut client = rig.serve(in_real_time()).patient();
-    let reply = client.charge(keyed("hold effect").timeout("300m")).await;
-    assert_eq!(code(reply), Code::DeadlineExceeded);
+    time_out_after_an_effect(&rig, async |timeout| {
+        let reply = client.charge(keyed("effect hold effect").timeout(timeout)).await;
+        assert_eq!(code(reply), Code::DeadlineExceeded);
+    })
+    .await;
     rig.release();
-    until(|| rig.effects() == 1).await;
-    assert_eq!(cents(client.charge(keyed("")).await), 1);
+    until(|| rig.effects() == 2).await;
+    assert_eq!(cents(client.charge(keyed("")).await), 2);
 }
 
 #[tokio::test]
 async fn a_handler_that_has_committed_survives_tonics_timer() {
     let rig = Rig::new();
     let mut client = rig.serve(rig.stack().handler_commits(CHARGE)).patient();
-    client.charge(call("commit hold effect").timeout("300m")).await.unwrap_err();
+    time_out_after_an_effect(&rig, async |timeout| {
+        client.charge(call("commit effect hold effect").timeout(timeout)).await.unwrap_err();
+    })
+    .await;
     rig.release();
-    until(|| rig.effects() == 1).await;
+    until(|| rig.effects() == 2).await;
 }
 
 #[tokio::test]

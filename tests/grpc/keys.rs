@@ -142,10 +142,9 @@ async fn a_server_with_no_room_is_unavailable() {
     }
     assert_eq!(refusal(last), "Unavailable store_full 86400000");
 
-    let mut client = rig.serve(rig.stack().max_detached(1)).plain();
-    waiting(&rig.server_clock, [secs(5) - millis(20)], client.charge(keyed("hold").timeout("5S")))
-        .await
-        .unwrap_err();
+    let stack = rig.stack().max_detached(1).timeout(|limits| limits.policy(secs(5)));
+    let mut client = rig.serve(stack).plain();
+    waiting(&rig.server_clock, [secs(5)], client.charge(keyed("hold"))).await.unwrap_err();
     assert_eq!(refusal(client.charge(call("").key("other")).await), "Unavailable overloaded 1000");
 }
 

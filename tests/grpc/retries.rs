@@ -93,18 +93,18 @@ async fn each_attempt_is_sent_the_time_that_is_left() {
     let steady = rig.client_stack().retry(|retry| retry.repeatable(LEDGER)).build().unwrap();
     let origin = rig.serve_bare().url("").parse().unwrap();
     let mut client = LedgerClient::with_origin(steady.grpc(http2()), origin);
-    let hurried = client.balance(call("8/400|effect").timeout("1S"));
+    let hurried = client.balance(call("8/400|effect").timeout("90S"));
     assert_eq!(cents(waiting(&rig.client_clock, [millis(400)], hurried).await), 1);
-    assert_eq!(rig.seen("grpc-timeout"), ["1000000u", "600000u"]);
+    assert_eq!(rig.seen("grpc-timeout"), ["90000000u", "89600000u"]);
 }
 
 #[tokio::test]
 async fn a_wait_that_would_outlast_the_deadline_is_not_begun() {
     let rig = Rig::new();
     let mut client = repeating(&rig);
-    let ending = course(&rig, &mut client, call("8/4000|effect").timeout("10S"), [secs(4)]).await;
+    let ending = course(&rig, &mut client, call("8/4000|effect").timeout("90S"), [secs(4)]).await;
     assert_eq!(ending, (Code::Ok, 2, None));
-    let ending = course(&rig, &mut client, call("14/11000").timeout("10S"), []).await;
+    let ending = course(&rig, &mut client, call("14/91000").timeout("90S"), []).await;
     assert_eq!(ending, (Code::Unavailable, 1, Some(Stop::Deadline)));
 }
 
@@ -230,7 +230,7 @@ async fn a_call_that_pacing_turns_away_is_resource_exhausted() {
     let stack = rig.client_stack().limit(Limit::new("api", Quota::per_minute(1)));
     let mut client = rig.serve_bare().steady(stack);
     client.balance(call("")).await.unwrap();
-    let status = soon(client.balance(call("").timeout("10S"))).await.unwrap_err();
+    let status = soon(client.balance(call("").timeout("59S"))).await.unwrap_err();
     assert_eq!(status.code(), Code::ResourceExhausted);
     assert!(CallError::find(&status).unwrap().is_never_sent());
 }

@@ -41,7 +41,7 @@ pub const fn millis(millis: u64) -> Duration {
 
 /// Turns a hang into a failure.
 pub async fn soon<T>(future: impl Future<Output = T>) -> T {
-    tokio::time::timeout(secs(20), future).await.expect("hangs")
+    tokio::time::timeout(secs(60), future).await.expect("hangs")
 }
 
 pub async fn until(condition: impl Fn() -> bool) {

@@ -42,10 +42,12 @@ pub struct Caller {
 
 impl Caller {
     pub fn new(server: &Server, protocol: Protocol, name: &'static str) -> Self {
+        let mut connector = HttpConnector::new();
+        connector.set_nodelay(true);
         let client = |_| {
             Client::builder(TokioExecutor::new())
                 .http2_only(protocol != Protocol::Http1)
-                .build_http()
+                .build(connector.clone())
         };
         let (clients, address) = ((0..11).map(client).collect(), server.address.clone());
         Self { clients, sent: 0.into(), address, protocol, name }

@@ -43,6 +43,8 @@ pub async fn serve() {
         });
     let app = Router::new().route("/upload", post(upload)).route("/download", post(download));
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    // Accepted sockets inherit it. Otherwise each of HTTP/2's window updates can wait for a delayed ACK.
+    socket.set_nodelay(true).unwrap();
     socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let listener = socket.listen(2048).unwrap();
     println!("{}", listener.local_addr().unwrap());
