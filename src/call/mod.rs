@@ -10,6 +10,7 @@ mod head;
 mod peek;
 mod recording;
 mod report;
+mod service;
 mod step;
 mod transport;
 
@@ -30,7 +31,9 @@ use self::head::RequestHead;
 pub(crate) use self::peek::Peeked;
 pub(crate) use self::recording::RequestBody;
 pub use self::report::{Report, Stop};
-pub(crate) use self::step::{CallFuture, Chain, Detached, Next, Step, StepService, client_service};
+pub use self::service::ClientService;
+pub(crate) use self::service::Runs;
+pub(crate) use self::step::{CallFuture, Chain, Detached, Next, Step, StepService};
 pub use self::transport::Transport;
 pub(crate) use self::transport::{Failed, send_over};
 use crate::body::{Body, HttpBody};

@@ -186,30 +186,3 @@ impl Step for PassOn {
         next.send(call)
     }
 }
-
-/// Implements `Service` for a public wrapper around a [`StepService`].
-macro_rules! client_service {
-    ($name:ident) => {
-        $crate::debug::opaque_debug!($name<S>);
-
-        impl<S: $crate::Transport, B: $crate::HttpBody> tower::Service<http::Request<B>>
-            for $name<S>
-        {
-            type Response = http::Response<$crate::Body>;
-            type Error = $crate::CallError;
-            type Future = $crate::call::CallFuture;
-
-            fn poll_ready(
-                &mut self,
-                cx: &mut std::task::Context<'_>,
-            ) -> std::task::Poll<Result<(), $crate::CallError>> {
-                tower::Service::<http::Request<B>>::poll_ready(&mut self.0, cx)
-            }
-
-            fn call(&mut self, request: http::Request<B>) -> Self::Future {
-                self.0.call(request)
-            }
-        }
-    };
-}
-pub(crate) use client_service;

@@ -8,7 +8,7 @@ use uuid::Uuid;
 
 use super::IdempotencyLayer;
 use crate::body::Body;
-use crate::call::{Call, CallError, Next, Step, StepService, client_service};
+use crate::call::{Call, CallError, ClientService, Next, Runs, Step};
 use crate::config::{ConfigError, header_name};
 use crate::debug::opaque_debug;
 use crate::route::{Route, Routes, Table};
@@ -80,19 +80,17 @@ impl ClientIdempotencyBuilder {
     }
 }
 
-impl<S> Layer<S> for IdempotencyLayer<side::Client> {
-    type Service = Idempotency<S>;
-
-    fn layer(&self, inner: S) -> Idempotency<S> {
-        Idempotency(StepService::new(self.step(), inner))
-    }
+impl Runs for IdempotencyLayer<side::Client> {
+    type Step = Arc<Client>;
 }
 
-/// The service that puts keys on calls.
-#[derive(Clone)]
-pub struct Idempotency<S>(StepService<Arc<Client>, S>);
+impl<S> Layer<S> for IdempotencyLayer<side::Client> {
+    type Service = ClientService<S, Self>;
 
-client_service!(Idempotency);
+    fn layer(&self, inner: S) -> Self::Service {
+        ClientService::new(self.step(), inner)
+    }
+}
 
 impl Client {
     fn key(&self, call: &mut Call) -> Option<HeaderValue> {

@@ -8,7 +8,7 @@ use http::{Request, Response};
 use http_body_util::BodyExt;
 use tokio::sync::Mutex;
 use tower::{Service, ServiceExt, service_fn};
-use tower_layer::Layer;
+use tower_layer::{Layer, layer_fn};
 
 use super::client::{ClientStack, Steps};
 use crate::body::{Body, HttpBody};
@@ -17,18 +17,14 @@ use crate::debug::opaque_debug;
 use crate::destination;
 use crate::heap::BoxError;
 
-/// A [`ClientStack`] for a service that has a body type of its own, or is not `Clone`.
-#[derive(Clone)]
-pub struct AdapterLayer(Arc<Steps>);
-
-/// A service inside an [`AdapterLayer`]. It is always ready.
+/// A service inside [`ClientStack::adapter`]. It is always ready.
 pub struct Adapted<S> {
     steps: Arc<Steps>,
     service: Arc<Mutex<S>>,
     id: u64,
 }
 
-opaque_debug!(AdapterLayer, Adapted<S>);
+opaque_debug!(Adapted<S>);
 
 impl ClientStack {
     /// The stack as a layer for any service whose request bodies can be made from `Bytes`. Give it to
@@ -46,20 +42,13 @@ impl ClientStack {
     /// let client = tower_steady::ClientStack::builder().build()?.adapter().layer(service);
     /// # Ok::<(), tower_steady::ConfigError>(())
     /// ```
-    pub fn adapter(&self) -> AdapterLayer {
-        AdapterLayer(self.steps.clone())
-    }
-}
-
-impl<S> Layer<S> for AdapterLayer {
-    type Service = Adapted<S>;
-
-    fn layer(&self, service: S) -> Adapted<S> {
-        Adapted {
-            steps: self.0.clone(),
+    pub fn adapter<S>(&self) -> impl Layer<S, Service = Adapted<S>> + Clone + use<S> {
+        let steps = self.steps.clone();
+        layer_fn(move |service| Adapted {
+            steps: steps.clone(),
             service: Arc::new(Mutex::new(service)),
             id: destination::unique_id(),
-        }
+        })
     }
 }
 

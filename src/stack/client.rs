@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{Request, Response};
-use tower::Service;
+use http::Response;
 use tower_layer::Layer;
 
-use crate::body::{Body, HttpBody};
-use crate::call::{Call, CallError, Chain, Next, Step, StepService, Transport, client_service};
+use crate::body::Body;
+pub use crate::call::ClientService;
+use crate::call::{Call, CallError, Chain, Next, Runs, Step, Transport};
 use crate::clock::{Clock, Time};
 use crate::config::ConfigError;
 use crate::debug::opaque_debug;
@@ -53,7 +53,7 @@ impl Clone for ClientStack {
     }
 }
 
-pub(super) struct Steps {
+pub(crate) struct Steps {
     deadline: CallLimit,
     key: Arc<idempotency::client::Client>,
     retry: Arc<Retrier>,
@@ -228,22 +228,10 @@ impl<S> Layer<S> for ClientStack {
     type Service = ClientService<S>;
 
     fn layer(&self, inner: S) -> ClientService<S> {
-        ClientService(StepService::new(self.steps.clone(), inner))
+        ClientService::new(self.steps.clone(), inner)
     }
 }
 
-/// A transport inside a [`ClientStack`]. It takes any body. It is ready unless the transport has failed.
-#[derive(Clone)]
-pub struct ClientService<S>(StepService<Arc<Steps>, S>);
-
-client_service!(ClientService);
-
-impl<S: Transport> ClientService<S> {
-    /// Makes one call. Unlike [`Service::call`], it needs no `&mut`.
-    pub fn send(
-        &self,
-        request: Request<impl HttpBody>,
-    ) -> <Self as Service<Request<Body>>>::Future {
-        self.0.send(request)
-    }
+impl Runs for side::Client {
+    type Step = Arc<Steps>;
 }

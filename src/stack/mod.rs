@@ -12,6 +12,6 @@ pub mod server;
 mod tonic;
 
 #[cfg(feature = "client")]
-pub use self::adapter::{Adapted, AdapterLayer};
+pub use self::adapter::Adapted;
 #[cfg(all(feature = "client", feature = "tonic"))]
 pub use self::tonic::GrpcChannel;

@@ -14,11 +14,10 @@ use std::time::Duration;
 use tower_layer::Layer;
 
 use self::declared::Declared;
-pub use self::service::RateLimit;
 use self::wait_queue::WaitQueues;
 use super::counter::Counter;
 use super::{Limit, Outage, RateLimitLayer};
-use crate::call::StepService;
+use crate::call::{ClientService, Runs};
 use crate::caller::Caller;
 use crate::clock::{Clock, FOREVER, Time};
 use crate::config::ConfigError;
@@ -242,10 +241,14 @@ impl ClientRateLimitBuilder {
     }
 }
 
-impl<S> Layer<S> for RateLimitLayer<side::Client> {
-    type Service = RateLimit<S>;
+impl Runs for RateLimitLayer<side::Client> {
+    type Step = Arc<Client>;
+}
 
-    fn layer(&self, inner: S) -> RateLimit<S> {
-        RateLimit(StepService::new(self.step(), inner))
+impl<S> Layer<S> for RateLimitLayer<side::Client> {
+    type Service = ClientService<S, Self>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        ClientService::new(self.step(), inner)
     }
 }

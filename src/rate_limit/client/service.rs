@@ -10,16 +10,10 @@ use http::header::RETRY_AFTER;
 use super::Client;
 use super::declared::Held;
 use crate::body::Body;
-use crate::call::{Call, CallError, Next, Step, StepService, client_service};
+use crate::call::{Call, CallError, Next, Step};
 use crate::destination::{Answer, Destination, Pacing, Permit};
 use crate::wire::allowance::{self, Partitioning};
 use crate::wire::{advice, grpc};
-
-/// The service that paces calls.
-#[derive(Clone)]
-pub struct RateLimit<S>(pub(super) StepService<Arc<Client>, S>);
-
-client_service!(RateLimit);
 
 /// An attempt that counts as in flight until it has landed or is dropped.
 pub(super) struct InFlight<'a> {

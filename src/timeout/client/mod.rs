@@ -14,7 +14,7 @@ pub(crate) use self::attempt::AttemptLimit;
 pub(crate) use self::deadline::CallLimit;
 use super::{BodyTimeout, TimeoutLayer};
 use crate::body::Body;
-use crate::call::{Call, CallError, Chain, Next, Step, StepService, client_service};
+use crate::call::{Call, CallError, Chain, ClientService, Next, Runs, Step};
 use crate::clock::{Clock, Time};
 use crate::config::ConfigError;
 use crate::debug::opaque_debug;
@@ -184,19 +184,17 @@ impl ClientTimeoutBuilder {
     }
 }
 
-impl<S> Layer<S> for TimeoutLayer<side::Client> {
-    type Service = Timeout<S>;
-
-    fn layer(&self, inner: S) -> Timeout<S> {
-        Timeout(StepService::new(self.step(), inner))
-    }
+impl Runs for TimeoutLayer<side::Client> {
+    type Step = Arc<Client>;
 }
 
-/// The service that limits a client's calls.
-#[derive(Clone)]
-pub struct Timeout<S>(StepService<Arc<Client>, S>);
+impl<S> Layer<S> for TimeoutLayer<side::Client> {
+    type Service = ClientService<S, Self>;
 
-client_service!(Timeout);
+    fn layer(&self, inner: S) -> Self::Service {
+        ClientService::new(self.step(), inner)
+    }
+}
 
 impl Client {
     /// `None` if the call is exempt.
