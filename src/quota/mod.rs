@@ -144,6 +144,10 @@ impl Quota {
     #[cfg(feature = "smooth")]
     #[must_use]
     pub const fn smooth(self, burst: u64) -> Self {
+        self.with_burst(burst)
+    }
+
+    pub(crate) const fn with_burst(self, burst: u64) -> Self {
         let interval =
             self.window.saturating_mul(1000).div_ceil(if self.units > 0 { self.units } else { 1 });
         self.reshape(Shape::Smooth { burst, interval: if interval > 0 { interval } else { 1 } })

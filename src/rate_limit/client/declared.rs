@@ -53,8 +53,7 @@ impl Unit {
             // We cannot know where a fixed window begins. What fits every span fits that one.
             Algorithm::Sliding | Algorithm::Fixed => Quota::new(quota.units(), quota.window()),
             // Half of the burst is kept for requests that bunch up on their way.
-            #[cfg(feature = "smooth")]
-            Algorithm::Smooth { burst } => quota.smooth(burst.div_ceil(2).max(cost.min(burst))),
+            Algorithm::Smooth { burst } => quota.with_burst(burst.div_ceil(2).max(cost.min(burst))),
             // A client does not renew its permits, so they get a long lease.
             Algorithm::InFlight => Quota::new(quota.units(), Duration::from_mins(10)),
             Algorithm::Calendar(_) | Algorithm::Lockout { .. } => quota,
