@@ -4,11 +4,12 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use http::{HeaderMap, Response};
+use http::{HeaderMap, Request};
 use http_body::{Frame, SizeHint};
 use http_body_util::{BodyExt, Full};
 use parking_lot::Mutex;
 use pin_project_lite::pin_project;
+use tower::Service;
 
 use crate::debug::opaque_debug;
 use crate::heap::BoxError;
@@ -107,6 +108,43 @@ impl<B> Body<B> {
     }
 }
 
+impl<B: HttpBody> Body<B> {
+    #[inline(always)]
+    pub(crate) fn erase(self) -> Body {
+        match self.kind {
+            Kind::Inner { body } => Body::new(body),
+            Kind::Whole { data, trailers } => Body::whole(data, trailers),
+            Kind::Boxed { body } => Body { kind: Kind::Boxed { body } },
+        }
+    }
+
+    /// Hands axum its own body back, which it would otherwise box once more.
+    #[cfg(feature = "axum")]
+    #[inline(always)]
+    pub(crate) fn into_axum(self) -> axum::body::Body {
+        match self.kind {
+            Kind::Inner { body } => axum::body::Body::new(body),
+            kind => axum::body::Body::new(Self { kind }),
+        }
+    }
+}
+
+/// Calls `service`, which takes any body as a plain [`Body`].
+#[inline(always)]
+pub(crate) fn call_erased<S, B>(service: &mut S, request: Request<Body<B>>) -> S::Future
+where
+    S: Service<Request<Body>, Future: 'static> + 'static,
+    B: HttpBody,
+{
+    #[cfg(feature = "axum")]
+    if let Some(route) = (service as &mut dyn Any).downcast_mut::<axum::routing::Route>() {
+        let future = &mut Some(route.call(request.map(Body::into_axum))) as &mut dyn Any;
+        let future = future.downcast_mut::<Option<S::Future>>().and_then(Option::take);
+        return future.expect("a route has one future for all bodies");
+    }
+    service.call(request.map(Body::erase))
+}
+
 impl<B> Default for Body<B> {
     fn default() -> Self {
         Self::full(Bytes::new())
@@ -175,31 +213,5 @@ impl http_body::Body for Erased {
         _: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         match *self {}
-    }
-}
-
-pin_project! {
-    /// The inner service's future, with the response's body put in a [`Body`].
-    pub struct Wrapping<F> {
-        #[pin]
-        future: F,
-    }
-}
-
-opaque_debug!(Wrapping<F>);
-
-impl<F> Wrapping<F> {
-    #[inline]
-    pub(crate) fn new(future: F) -> Self {
-        Self { future }
-    }
-}
-
-impl<F: Future<Output = Result<Response<B>, E>>, B, E> Future for Wrapping<F> {
-    type Output = Result<Response<Body<B>>, E>;
-
-    #[inline]
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.project().future.poll(cx).map_ok(|response| response.map(Body::inner))
     }
 }

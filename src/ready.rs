@@ -7,6 +7,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use futures_util::future::Either;
+use tower::util::Oneshot;
 use tower::{Service, ServiceExt};
 
 use crate::heap::BoxFuture;
@@ -78,11 +79,26 @@ impl<S: Clone> Deferred<S> {
     where
         S: Inner<R>,
     {
-        if self.readiness == Readiness::Ready {
-            self.readiness = Readiness::NotAsked;
-            return Either::Left(self.service.call(request));
+        match self.if_ready() {
+            Some(service) => Either::Left(service.call(request)),
+            None => Either::Right(Box::pin(self.call_later(request))),
         }
-        Either::Right(Box::pin(self.take().service.oneshot(request)))
+    }
+
+    /// The service, for one call, if it can take that now.
+    #[inline(always)]
+    pub(crate) fn if_ready(&mut self) -> Option<&mut S> {
+        (self.readiness == Readiness::Ready).then(|| {
+            self.readiness = Readiness::NotAsked;
+            &mut self.service
+        })
+    }
+
+    pub(crate) fn call_later<R>(&mut self, request: R) -> Oneshot<S, R>
+    where
+        S: Service<R>,
+    {
+        self.take().service.oneshot(request)
     }
 
     /// Waits until the service can be called at once.

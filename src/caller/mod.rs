@@ -247,6 +247,17 @@ impl Caller {
         new.len() >= old.len() && new.iter().zip(old).all(is_same)
     }
 
+    /// Whether this and `other` give every request the same name.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        let is_same = |pair| match pair {
+            (&Source::Custom(ref one, _), &Source::Custom(ref other, _)) => Arc::ptr_eq(one, other),
+            (one, _) => one.kind() != ADDRESS,
+        };
+        self.extends(other)
+            && other.extends(self)
+            && self.sources().iter().zip(other.sources()).all(is_same)
+    }
+
     /// The refusal for a request whose caller could not be told, with the way to name one.
     pub(crate) fn refusal(&self, reason: Reason) -> Refusal {
         let challenges = self.sources().iter().filter_map(|source| match source {

@@ -2,6 +2,7 @@
 
 mod manual;
 
+use std::cell::Cell;
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -77,6 +78,30 @@ impl Time {
             Some(clock) => clock.wall(),
         };
         wall.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
+    }
+
+    /// [`unix`](Self::unix) for a `now` that was just read. The system's wall clock is read only
+    /// once in a while, as it keeps step with the monotonic one unless it is set.
+    #[inline]
+    pub(crate) fn unix_at(&self, now: Instant) -> Duration {
+        const FRESH: Duration = Duration::from_millis(10);
+        thread_local!(static LAST: Cell<Option<(Instant, Duration)>> = const { Cell::new(None) });
+        if self.0.is_some() {
+            return self.unix();
+        }
+        let since = |(then, unix)| {
+            Some(unix + now.checked_duration_since(then).filter(|age| *age < FRESH)?)
+        };
+        LAST.get().and_then(since).unwrap_or_else(|| {
+            let unix = self.unix();
+            LAST.set(Some((now, unix)));
+            unix
+        })
+    }
+
+    /// Whether a reading of `other` is a reading of this.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        self.0.as_ref().map(Arc::as_ptr) == other.0.as_ref().map(Arc::as_ptr)
     }
 
     #[inline]

@@ -33,7 +33,7 @@ const RETRY_EVERY: Duration = Duration::from_millis(250);
 const TELL_AT_ONCE: usize = 128;
 
 pub(crate) struct Counter {
-    pub(super) shared: Bounded,
+    pub(crate) shared: Bounded,
     pub(super) outage: Outage,
     /// Made on first use, which on the memory store is never.
     fallback: OnceLock<Fallback>,

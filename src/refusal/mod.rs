@@ -13,7 +13,7 @@ use http::{HeaderValue, Response, StatusCode};
 use serde_core::ser::{Serialize, SerializeMap, Serializer};
 
 pub use self::render::Renderer;
-pub(crate) use self::render::Responder;
+pub(crate) use self::render::{Rendering, Responder};
 use crate::quota::Quota;
 use crate::wire::{self, grpc};
 

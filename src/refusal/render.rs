@@ -1,6 +1,8 @@
+use std::future::{Ready, ready};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::future::Either;
 use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::request::Parts;
 use http::{HeaderValue, Request, Response, StatusCode};
@@ -85,39 +87,45 @@ pub(crate) enum Responder {
     WithRequest(Box<(Arc<RequestFn>, Parts)>),
 }
 
+/// A refusal's response. Only [`Renderer::with_request`] makes it wait.
+pub(crate) type Rendering = Either<Ready<Response<Bytes>>, BoxFuture<Response<Bytes>>>;
+
 impl Responder {
     #[inline]
     pub(crate) fn is_grpc(&self) -> bool {
         matches!(self, Self::Grpc(_))
     }
 
-    pub(crate) async fn render(self, refusal: Refusal) -> Response<Bytes> {
+    #[inline]
+    pub(crate) fn render(self, refusal: Refusal) -> Rendering {
         observe::count!(
             "refusals",
             code = refusal.reason.code(),
             limit = refusal.limit.clone().unwrap_or_default()
         );
-        self.response(refusal).await
+        self.response(refusal)
     }
 
     /// Like [`render`](Self::render), without counting it.
-    pub(crate) async fn response(self, refusal: Refusal) -> Response<Bytes> {
-        let mut response = match self {
+    pub(crate) fn response(self, refusal: Refusal) -> Rendering {
+        let response = match self {
             Self::Problem => refusal.problem(),
             Self::Plain(render) => render(&refusal),
-            Self::WithRequest(context) => (context.0)(refusal.clone(), context.1).await,
+            Self::WithRequest(context) => {
+                return Either::Right(Box::pin(async move {
+                    advised((context.0)(refusal.clone(), context.1).await, refusal)
+                }));
+            }
             // Trailers-only, because a client retries nothing after it has seen headers (gRFC A6).
             Self::Grpc(dialect) => {
                 let mut response = Response::new(Bytes::new());
                 response.headers_mut().insert(CONTENT_TYPE, dialect.content_type());
                 refusal.write_grpc(response.headers_mut());
                 response.extensions_mut().insert(refusal);
-                return response;
+                return Either::Left(ready(response));
             }
         };
-        add_advice(&mut response, &refusal);
-        response.extensions_mut().insert(refusal);
-        response
+        Either::Left(ready(advised(response, refusal)))
     }
 
     pub(crate) async fn refuse<B>(self, refusal: Refusal) -> Response<Body<B>> {
@@ -125,23 +133,17 @@ impl Responder {
     }
 
     /// Refuses a request whose body has not been read.
-    pub(crate) fn turn_away<B, E, R: HttpBody>(
-        self,
-        refusal: Refusal,
-        request: Request<R>,
-    ) -> impl Future<Output = Result<Response<Body<B>>, E>> + use<B, E, R> {
+    #[inline]
+    pub(crate) fn turn_away<B: HttpBody>(self, refusal: Refusal, request: Request<B>) -> Rendering {
         super::linger::discard(request);
-        async { Ok(self.refuse(refusal).await) }
+        self.render(refusal)
     }
 }
 
 /// The default response, with `Retry-After` and the refusal as an extension.
 impl<B: From<Bytes>> From<Refusal> for Response<B> {
     fn from(refusal: Refusal) -> Self {
-        let mut response = refusal.problem();
-        add_advice(&mut response, &refusal);
-        response.extensions_mut().insert(refusal);
-        response.map(B::from)
+        advised(refusal.problem(), refusal).map(B::from)
     }
 }
 
@@ -162,7 +164,9 @@ impl axum::response::IntoResponse for Refusal {
     }
 }
 
-fn add_advice(response: &mut Response<Bytes>, refusal: &Refusal) {
+/// Adds what no renderer may leave out.
+#[inline]
+fn advised(mut response: Response<Bytes>, refusal: Refusal) -> Response<Bytes> {
     let is_unauthorized = response.status() == StatusCode::UNAUTHORIZED;
     let headers = response.headers_mut();
     if let Some(seconds) = refusal.retry_after_secs() {
@@ -178,4 +182,6 @@ fn add_advice(response: &mut Response<Bytes>, refusal: &Refusal) {
             .entry(WWW_AUTHENTICATE)
             .or_insert(challenge.unwrap_or(HeaderValue::from_static("Bearer")));
     }
+    response.extensions_mut().insert(refusal);
+    response
 }

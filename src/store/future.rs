@@ -1,3 +1,4 @@
+use std::any::Any;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -108,6 +109,12 @@ impl Bounded {
         ConfigError::unless_positive("store_timeout", timeout)?;
         let store = store.unwrap_or_else(|| Arc::new(MemoryStore::on(time.clone())));
         Ok(Self { store, time, timeout, failure: Arc::default() })
+    }
+
+    /// The store, if it is a [`MemoryStore`] on the layer's clock.
+    pub(crate) fn in_memory(&self) -> Option<MemoryStore> {
+        let store = (&*self.store as &dyn Any).downcast_ref::<MemoryStore>();
+        store.filter(|store| store.time().is(&self.time)).cloned()
     }
 
     /// Awaits `operation`, which metrics call `name`.

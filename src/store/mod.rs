@@ -21,6 +21,7 @@ mod sql;
 mod sqlite;
 mod ticket;
 
+use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -49,7 +50,7 @@ pub use crate::wire::saved::Saved;
 /// wait, so a returned future may be dropped at any point. An implementation must never repeat an
 /// operation that may already have taken effect. [`Window`] and [`RecordState`] hold the rules, so
 /// that a store need only load them, apply them and write them back.
-pub trait Store: Send + Sync + 'static {
+pub trait Store: Any + Send + Sync {
     /// Names a caller or a key, given as `parts` that are read end to end, without revealing it.
     ///
     /// Equal input gives an equal result on every server that shares the store, and nobody must be

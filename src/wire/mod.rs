@@ -41,10 +41,32 @@ pub(crate) fn scratch(write: impl FnOnce(&mut BytesMut)) -> Bytes {
 /// A number as a header value, without allocating.
 #[inline]
 pub(crate) fn number(number: u64) -> HeaderValue {
+    if let Ok(small @ ..SMALL) = usize::try_from(number) {
+        let (end, len) = (small * 4 + 4, small.max(1).ilog10() as usize + 1);
+        return HeaderValue::from_static(&DIGITS[end - len..end]);
+    }
     let digits =
         scratch(|buffer| buffer.extend_from_slice(itoa::Buffer::new().format(number).as_bytes()));
     HeaderValue::from_maybe_shared(digits).unwrap_or_else(|_| number.into())
 }
+
+const SMALL: usize = 10_000;
+
+/// `0000` to `9999`, end to end. A value that is cut from it has no reference count to keep.
+static DIGITS: &str = {
+    static BYTES: [u8; SMALL * 4] = {
+        let (mut bytes, mut at) = ([b'0'; SMALL * 4], 0);
+        while at < bytes.len() {
+            bytes[at] += (at / 4 / [1000, 100, 10, 1][at % 4] % 10) as u8;
+            at += 1;
+        }
+        bytes
+    };
+    match str::from_utf8(&BYTES) {
+        Ok(digits) => digits,
+        Err(_) => unreachable!(),
+    }
+};
 
 /// Whole seconds, rounded up so that waiting them out is enough.
 #[inline]

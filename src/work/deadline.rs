@@ -33,8 +33,17 @@ impl Deadline {
         Self { limit, upload, ..self.clone() }
     }
 
+    /// Starts it at `moment`, or else now, unless it has started.
     #[inline]
-    pub(crate) fn start(&self) -> Instant {
+    pub(crate) fn start_at(&mut self, moment: Option<Instant>) -> &mut Self {
+        if self.started.get().is_none() {
+            self.started = moment.unwrap_or_else(|| self.time.now()).into();
+        }
+        self
+    }
+
+    #[inline]
+    fn start(&self) -> Instant {
         *self.started.get_or_init(|| self.time.now())
     }
 

@@ -3,6 +3,7 @@
 mod background;
 mod deadline;
 mod durable;
+mod future;
 mod scope;
 mod state;
 #[cfg(test)]
@@ -16,8 +17,9 @@ use std::time::Duration;
 pub(crate) use self::background::{Background, Unfinished, spawn};
 pub(crate) use self::deadline::Deadline;
 pub(crate) use self::durable::{Durable, Guard, Held, Supervisor, hold};
-pub use self::scope::Scoped;
-pub(crate) use self::scope::{Replayed, Scope, Secret};
+pub use self::future::ResponseFuture;
+pub(crate) use self::future::{Handler, Served, Watch};
+pub(crate) use self::scope::{Arrival, Replayed, Scope, Secret};
 pub(crate) use self::state::{Action, Event, Outcome};
 pub(crate) use self::tracker::Tracker;
 use crate::clock::Time;

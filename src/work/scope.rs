@@ -4,18 +4,15 @@
 //! code that has no request at hand, and every layer sets it, so no request sees another's.
 
 use std::cell::RefCell;
-use std::pin::Pin;
 use std::sync::{Arc, Weak};
-use std::task::{Context, Poll};
+use std::time::Instant;
 
-use http::{Extensions, Request, Response};
-use pin_project_lite::pin_project;
+use http::{Extensions, Request};
 use scoped_tls::scoped_thread_local;
 
 use super::{Deadline, Tracker, Work};
-use crate::body::Body;
-use crate::debug::opaque_debug;
 use crate::head::Head;
+use crate::store::Id;
 
 scoped_thread_local!(static CURRENT: Scope);
 
@@ -24,6 +21,14 @@ pub(crate) struct Scope {
     pub(super) work: Work,
     /// Where a layer further in leaves the tracker that it starts. See [`expect_inner`](Self::expect_inner).
     inner: Option<RefCell<Weak<Tracker>>>,
+}
+
+/// What the rate limit has found out, so that the other layers of a stack need not do it again.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Arrival {
+    pub(crate) time: Option<Instant>,
+    /// The digest of the layer's caller.
+    pub(crate) caller: Option<Id>,
 }
 
 /// Rides on a nested request's response that is to be kept secret, in case its parent passes it on.
@@ -39,8 +44,14 @@ impl Default for Scope {
 impl Scope {
     /// Goes on with the work that a layer further out has put on `request`, if any. A request that a
     /// handler makes is kept apart from that handler's own.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn of<B>(request: &mut Request<B>) -> Self {
+        let is_outermost = !CURRENT.is_set() && request.extensions().get::<Work>().is_none();
+        if is_outermost { Self::default() } else { Self::within_another(request) }
+    }
+
+    #[inline(never)]
+    fn within_another<B>(request: &mut Request<B>) -> Self {
         let mut scope = Self::default();
         let head = &Head::from(&*request);
         let parent = match request.extensions().get::<Work>() {
@@ -70,8 +81,14 @@ impl Scope {
         self.work.deadline.as_ref()
     }
 
-    /// Sets a deadline, unless one further out is earlier.
+    /// Like [`deadline`](Self::deadline), but cheaper for one that has yet to start.
     #[inline]
+    pub(crate) fn started_deadline(&mut self) -> Option<&Deadline> {
+        self.work.deadline.as_mut().map(|deadline| &*deadline.start_at(None))
+    }
+
+    /// Sets a deadline, unless one further out is earlier.
+    #[inline(always)]
     pub(crate) fn limit(&mut self, deadline: Deadline) {
         self.inherit_deadline();
         if self.deadline().is_none_or(|outer| deadline.due() < outer.due()) {
@@ -80,9 +97,9 @@ impl Scope {
     }
 
     /// A timeout further out that would drop the calling code drops this request too.
-    #[inline]
+    #[inline(always)]
     fn inherit_deadline(&mut self) {
-        if self.work.deadline.is_none() {
+        if self.work.deadline.is_none() && CURRENT.is_set() {
             self.work.deadline = Self::with_current(|outer| outer.work.end().cloned()).flatten();
         }
     }
@@ -121,6 +138,7 @@ impl Scope {
     }
 
     /// Hands the work on to the layers further in, and to the handler.
+    #[inline]
     pub(crate) fn attach(&self, extensions: &mut Extensions) {
         if self.work.tracker.is_some() {
             extensions.insert(self.work.clone());
@@ -133,63 +151,33 @@ impl Scope {
     }
 
     /// Runs `run` as part of this request.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn enter<T>(&self, run: impl FnOnce() -> T) -> T {
-        // With nothing of its own to show or to hide, it leaves an outer timeout's deadline in view.
-        let is_transparent = self.work.tracker.is_none()
-            && self.work.deadline.is_none()
-            && Self::with_current(|outer| outer.work.tracker.is_none()) == Some(true);
-        if is_transparent { run() } else { CURRENT.set(self, run) }
+        Self::enter_any(Some(self), run)
     }
 
-    /// Polls the future of the response as part of this request.
-    #[inline]
-    pub(crate) fn poll<B, E>(
-        &self,
-        future: Pin<&mut impl Future<Output = Result<Response<B>, E>>>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<Response<B>, E>> {
-        let mut poll = self.enter(|| future.poll(cx));
-        if let (Some(tracker), Poll::Ready(Ok(response))) = (self.tracker(), &mut poll)
-            && tracker.parent.is_some()
-            && tracker.is_secret()
-        {
-            response.extensions_mut().insert(Secret);
+    #[inline(always)]
+    pub(super) fn enter_any<T>(scope: Option<&Self>, run: impl FnOnce() -> T) -> T {
+        match scope.filter(|scope| !scope.is_transparent()) {
+            Some(scope) => CURRENT.set(scope, run),
+            None => run(),
         }
-        poll
     }
-}
 
-pin_project! {
-    /// A response's future that is polled as part of its request.
-    pub struct Scoped<F> {
-        #[pin]
-        future: F,
-        scope: Scope,
+    /// With nothing of its own to show or to hide, it leaves an outer timeout's deadline in view.
+    #[inline(always)]
+    fn is_transparent(&self) -> bool {
+        self.work.tracker.is_none()
+            && self.work.deadline.is_none()
+            && Self::with_current(|outer| outer.work.tracker.is_none()) == Some(true)
     }
-}
 
-opaque_debug!(Scoped<F>);
-
-impl<F> Scoped<F> {
-    /// Starts `request`, for a layer that is used alone.
+    /// Marks the response of a nested request that is to be kept secret.
     #[inline]
-    pub(crate) fn call<B>(
-        mut request: Request<B>,
-        call: impl FnOnce(&mut Scope, Request<B>) -> F,
-    ) -> Self {
-        let mut scope = Scope::of(&mut request);
-        Self { future: call(&mut scope, request), scope }
-    }
-}
-
-impl<F: Future<Output = Result<Response<Body<B>>, E>>, B, E> Future for Scoped<F> {
-    type Output = F::Output;
-
-    #[inline]
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
-        let this = self.project();
-        this.scope.poll(this.future, cx)
+    pub(super) fn pass_on_secrecy(&self, response: &mut Extensions) {
+        if self.tracker().is_some_and(|tracker| tracker.parent.is_some() && tracker.is_secret()) {
+            response.insert(Secret);
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Context, Waker};
+use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
 use http::uri::PathAndQuery;
@@ -176,9 +176,9 @@ impl Tracker {
         locked.early_waker.take().inspect(|waker| waker.wake_by_ref());
     }
 
-    pub(crate) fn poll_early_answer(&self, cx: &Context<'_>) -> Option<BoxFuture<Response<Bytes>>> {
+    pub(crate) fn poll_early_answer(&self, cx: &Context<'_>) -> Poll<BoxFuture<Response<Bytes>>> {
         let mut locked = self.locked.lock();
         locked.early_waker.get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());
-        locked.early_answer.take()
+        locked.early_answer.take().map_or(Poll::Pending, Poll::Ready)
     }
 }

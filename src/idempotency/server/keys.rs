@@ -10,11 +10,11 @@ use parking_lot::Mutex;
 use super::budget::Budget;
 use super::waiters::Waiters;
 use crate::observe::Warning;
-use crate::store::{Bounded, Change, Claim, Key};
+use crate::store::{Bounded, Change, Claim, Id, Key};
 use crate::work::Background;
 
 pub(crate) struct Keys {
-    pub(super) store: Arc<Bounded>,
+    pub(crate) store: Arc<Bounded>,
     pub(super) background: Background,
     pub(super) next_token: AtomicU64,
     pub(super) waiters: Waiters,
@@ -43,10 +43,13 @@ impl Keys {
     }
 
     #[inline]
-    pub(super) fn key(&self, caller: &[&[u8]], key: &[u8]) -> Key {
-        let store = &self.store.store;
-        let caller = store.digest(caller);
-        Key { caller, id: store.digest(&[&caller.0.to_be_bytes(), key]) }
+    pub(super) fn caller(&self, name: &[&[u8]]) -> Id {
+        self.store.store.digest(name)
+    }
+
+    #[inline]
+    pub(super) fn key(&self, caller: Id, key: &[u8]) -> Key {
+        Key { caller, id: self.store.store.digest(&[&caller.0.to_be_bytes(), key]) }
     }
 
     pub(super) fn warn(&self, trouble: impl Display) {

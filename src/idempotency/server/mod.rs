@@ -28,8 +28,8 @@ pub use self::fingerprint::Fingerprint;
 use self::keys::Keys;
 pub use self::operator::KeyState;
 pub use self::policy::{KeyPolicy, Marker};
-pub(crate) use self::service::Serving;
-pub use self::service::{Idempotency, ResponseFuture};
+pub(crate) use self::service::Admission;
+pub use self::service::Idempotency;
 use super::IdempotencyLayer;
 use crate::caller::Caller;
 use crate::config::ConfigError;
@@ -38,11 +38,12 @@ use crate::ready::Deferred;
 use crate::refusal::Renderer;
 use crate::route::{Route, Routes, Table};
 use crate::setup::{Setup, keep, setters};
+pub use crate::work::ResponseFuture;
 use crate::work::{Background, Supervisor};
 
 /// The rules and the state of an [`IdempotencyLayer`] on a server.
 pub(crate) struct Server {
-    scope: Caller,
+    pub(crate) scope: Caller,
     /// `None` where no route matches, and the usual policy applies to POST and PATCH.
     pub(crate) routes: Table<Option<Arc<KeyPolicy>>>,
     marked: Table<()>,

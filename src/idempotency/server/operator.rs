@@ -67,7 +67,8 @@ impl IdempotencyLayer {
         let (keys, key) =
             (&self.side.keys, parse_key(key.as_bytes()).unwrap_or(key.as_bytes().into()));
         let readings = self.side.scope.readings(&name);
-        let candidates = Vec::from_iter(readings.iter().map(|caller| keys.key(&[caller], &key)));
+        let candidates =
+            Vec::from_iter(readings.iter().map(|caller| keys.key(keys.caller(&[caller]), &key)));
         let mut used = Vec::new();
         for key in candidates.iter().filter(|_| candidates.len() > 1) {
             // One that cannot be read is in use, and can be forgotten.

@@ -32,7 +32,7 @@ pub(super) struct Keyed {
     pub(super) tracker: Arc<Tracker>,
     pub(super) responder: Responder,
     /// The answer unless a response is stored. With one, the handler never runs.
-    pub(super) refusal: Option<Refusal>,
+    pub(super) refusal: Option<Box<Refusal>>,
 }
 
 /// What the store says of a key.
@@ -105,9 +105,9 @@ impl Keyed {
                     let refusal = self
                         .refusal
                         .filter(|_| !is_news)
-                        .unwrap_or_else(|| self.policy.refusal(refusal));
+                        .map_or_else(|| self.policy.refusal(refusal), |given| *given);
                     let request = Request::from_parts(parts, body);
-                    return Box::pin(self.responder.turn_away(refusal, request)).await;
+                    return Ok(self.responder.turn_away(refusal, request).await.map(Body::full));
                 }
             };
             Ok(Box::pin(self.responder.refuse(self.policy.refusal(refusal))).await)
@@ -134,7 +134,7 @@ impl Keyed {
             None => None,
             Some(refusal) => {
                 let record = store.run("inspect", store.store.inspect(&self.key)).await;
-                Some(record.map_err(unavailable)?.ok_or_else(|| refusal.clone())?)
+                Some(record.map_err(unavailable)?.ok_or_else(|| Refusal::clone(refusal))?)
             }
         };
 

@@ -1,22 +1,19 @@
-use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use http::{Method, Request, Response};
-use pin_project_lite::pin_project;
 use tower::Service;
 
 use super::run::Keyed;
 use super::{KeyPolicy, Server};
-use crate::body::{Body, HttpBody, Wrapping};
+use crate::body::{Body, HttpBody, call_erased};
 use crate::debug::opaque_debug;
 use crate::head::Head;
-use crate::heap::BoxFuture;
-use crate::ready::{Called, Deferred, Inner};
+use crate::ready::{Deferred, Inner};
 use crate::refusal::{Reason, Refusal, Responder};
 use crate::route::Match;
-use crate::store::Key;
-use crate::work::{Durable, Event, Scope, Scoped};
+use crate::store::{Id, Key};
+use crate::work::{Event, Handler, ResponseFuture, Scope, Served};
 
 /// The service that a server's [`IdempotencyLayer`](crate::IdempotencyLayer) makes.
 ///
@@ -34,11 +31,17 @@ impl<S: Clone> Clone for Idempotency<S> {
     }
 }
 
-/// The future that serves a request on `S`, whose responses have the body `B`.
-pub(crate) type Serving<S, B> = ResponseFuture<
-    Wrapping<Called<S, Request<Body>>>,
-    Result<Response<Body<B>>, <S as Service<Request<Body>>>::Error>,
->;
+/// What serves a request on `S`, whose responses have the body `B`.
+type Started<S, B> = Handler<<S as Service<Request<Body>>>::Future, Served<S, Request<Body>, B>>;
+
+/// What the layers further out in a stack say of a request.
+#[derive(Default)]
+pub(crate) struct Admission {
+    /// The digest of the key's scope, if that has been worked out.
+    pub(crate) caller: Option<Id>,
+    /// With one, the request only gets a stored response, and this refusal if there is none.
+    pub(crate) refusal: Option<Box<(Refusal, Responder)>>,
+}
 
 impl<S, B, ResBody> Service<Request<B>> for Idempotency<S>
 where
@@ -48,7 +51,7 @@ where
 {
     type Response = Response<Body<ResBody>>;
     type Error = S::Error;
-    type Future = Scoped<Serving<S, ResBody>>;
+    type Future = ResponseFuture<S::Future, Result<Self::Response, S::Error>, (), ()>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(cx)
@@ -59,90 +62,123 @@ where
         let (server, head) = (&self.server, &Head::from(&request));
         let ([route], is_marked) =
             (server.routes.index.find(head), server.marked.find(head).is_some());
-        Scoped::call(request.map(Body::new), |scope, request| {
-            server.serve(route, is_marked, None, scope, &mut self.inner, request)
-        })
+        let mut request = request.map(Body::inner);
+        let (mut scope, inner) = (Scope::of(&mut request), &mut self.inner);
+        let handler =
+            server.serve(route, is_marked, Admission::default(), &mut scope, inner, request);
+        ResponseFuture { handler, scope: Some(scope), timer: (), headers: () }
+    }
+}
+
+/// Hands `request` to the handler, with no key to hold.
+#[inline(always)]
+fn pass<S, B, ResBody>(
+    scope: &Scope,
+    inner: &mut Deferred<S>,
+    mut request: Request<Body<B>>,
+) -> Started<S, ResBody>
+where
+    S: Inner<Request<Body>, Response = Response<ResBody>>,
+    B: HttpBody,
+    ResBody: HttpBody,
+{
+    scope.attach(request.extensions_mut());
+    match inner.if_ready() {
+        Some(service) => Handler::Plain { future: scope.enter(|| call_erased(service, request)) },
+        None => Handler::later(inner, request.map(Body::erase)),
     }
 }
 
 impl Server {
     /// Starts `request`, which has matched `route`.
-    ///
-    /// With a `refusal`, the request only gets a stored response, and that refusal if there is none.
     #[inline(always)]
-    pub(crate) fn serve<S, ResBody>(
+    pub(crate) fn serve<S, B, ResBody>(
         self: &Arc<Self>,
         route: Match,
         is_marked: bool,
-        refusal: Option<(Refusal, Responder)>,
+        admission: Admission,
         scope: &mut Scope,
         inner: &mut Deferred<S>,
-        mut request: Request<Body>,
-    ) -> Serving<S, ResBody>
+        request: Request<Body<B>>,
+    ) -> Started<S, ResBody>
     where
         S: Inner<Request<Body>, Response = Response<ResBody>>,
+        B: HttpBody,
+        ResBody: HttpBody,
+    {
+        let key = match self.policy_for(route, request.method()) {
+            Some(policy) => self.find_key(policy, admission.caller, &Head::from(&request)),
+            None => Ok(None),
+        };
+        match (key, admission.refusal) {
+            (Ok(None), None) if !is_marked => pass(scope, inner, request),
+            (key, refusal) => self.track(key, is_marked, refusal, scope, inner, request),
+        }
+    }
+
+    /// Starts a request that has a key or a commit point, or is refused.
+    #[inline(never)]
+    fn track<S, B, ResBody>(
+        self: &Arc<Self>,
+        key: Found<'_>,
+        is_marked: bool,
+        refusal: Option<Box<(Refusal, Responder)>>,
+        scope: &mut Scope,
+        inner: &mut Deferred<S>,
+        request: Request<Body<B>>,
+    ) -> Started<S, ResBody>
+    where
+        S: Inner<Request<Body>, Response = Response<ResBody>>,
+        B: HttpBody,
         ResBody: HttpBody,
     {
         let head = &Head::from(&request);
-        let (refusal, responder) = refusal.unzip();
-        let key = match (self.find_key(route, head), &refusal) {
-            (Ok(None), None) if !is_marked => {
-                scope.attach(request.extensions_mut());
-                let future = Wrapping::new(scope.enter(|| inner.call(request)));
-                return ResponseFuture { kind: Kind::Plain { future } };
-            }
+        let (refusal, responder) = refusal.map(|it| (Box::new(it.0), it.1)).unzip();
+        let key = match (key, &refusal) {
             (Ok(None) | Err(_), Some(refusal)) => Err(refusal.clone()),
             (key, _) => key,
         };
         let (tracker, responder) =
             (scope.track(head), responder.unwrap_or_else(|| self.renderer.responder(head)));
         let admitted = key.and_then(|key| match (self.supervisor.admit(&tracker), &key) {
-            (Err(refusal), Some((policy, _))) => Err(policy.refusal(refusal)),
-            (admitted, _) => admitted.map(|()| key),
+            (Err(refusal), Some((policy, _))) => Err(policy.refusal(refusal).into()),
+            (admitted, _) => Ok(admitted.map(|()| key)?),
         });
         if is_marked {
             tracker.on(Event::Mark);
         }
+        // Under a key, the idempotency layer further out keeps the handler going.
         let (is_under_key, held) = (tracker.key_count() > 0, head.extensions.get().cloned());
-        let future: BoxFuture<_> = match admitted {
+        let future = match admitted {
             Err(refusal) => {
                 inner.release();
                 tracker.nothing_happened();
-                let future = Box::pin(responder.turn_away(refusal, request));
-                return ResponseFuture { kind: Kind::Boxed { future } };
+                return Handler::Refused { answer: responder.turn_away(*refusal, request) };
+            }
+            Ok(None) if is_under_key => return pass(scope, inner, request),
+            Ok(None) => {
+                let handler = pass(scope, inner, request);
+                self.supervisor.marked(scope.share(), tracker, held, responder, handler)
             }
             Ok(Some((policy, key))) => {
-                let (server, policy, scope) = (self.clone(), policy.clone(), scope.share());
-                let tracker = tracker.clone();
-                Keyed { server, policy, key, scope, tracker, responder, refusal }
-                    .serve(inner.take(), request)
-            }
-            Ok(None) => {
-                scope.attach(request.extensions_mut());
-                let future = Wrapping::new(scope.enter(|| inner.call(request)));
-                let kind = match is_under_key {
-                    true => Kind::Plain { future },
-                    false => Kind::Durable {
-                        future: self.supervisor.marked(
-                            scope.share(),
-                            tracker,
-                            held,
-                            responder,
-                            future,
-                        ),
-                    },
+                let (server, policy, shared) = (self.clone(), policy.clone(), scope.share());
+                let keyed = Keyed {
+                    server,
+                    policy,
+                    key,
+                    scope: shared,
+                    tracker: tracker.clone(),
+                    responder,
+                    refusal,
                 };
-                return ResponseFuture { kind };
+                let future = keyed.serve(inner.take(), request.map(Body::erase));
+                if is_under_key {
+                    return Handler::Boxed { future };
+                }
+                self.supervisor.durable(scope.share(), tracker, held, future)
             }
         };
-        // Under a key, the idempotency layer further out keeps the handler going.
-        let kind = match is_under_key {
-            true => Kind::Boxed { future },
-            false => Kind::Durable {
-                future: self.supervisor.durable(scope.share(), tracker, held, future),
-            },
-        };
-        ResponseFuture { kind }
+        Handler::Durable { future }
     }
 
     /// Whether `request` has a key that a response could be stored under.
@@ -162,70 +198,28 @@ impl Server {
         }
     }
 
-    #[inline]
-    fn find_key(
+    fn find_key<'a>(
         &self,
-        route: Match,
+        policy: &'a Arc<KeyPolicy>,
+        caller: Option<Id>,
         request: &Head<'_>,
-    ) -> Result<Option<(&Arc<KeyPolicy>, Key)>, Refusal> {
-        let Some(policy) = self.policy_for(route, request.method) else { return Ok(None) };
+    ) -> Found<'a> {
         let Some(key) = policy.key(request.headers).map_err(|reason| policy.refusal(reason))?
         else {
             return Ok(None);
         };
-        match self.scope.identify_lasting(request, |caller| self.keys.key(caller, &key)) {
-            Ok(key) => Ok(Some((policy, key))),
+        let digest = |name: &[&[u8]; 2]| caller.unwrap_or_else(|| self.keys.caller(name));
+        match self.scope.identify_lasting(request, digest) {
+            Ok(caller) => Ok(Some((policy, self.keys.key(caller, &key)))),
             Err(reason) => {
                 if reason == Reason::KeyScopeUnstable {
                     self.keys.warn(Refusal::from(reason).detail());
                 }
-                Err(policy.refusal(self.scope.refusal(reason)))
+                Err(policy.refusal(self.scope.refusal(reason)).into())
             }
         }
     }
 }
 
-pin_project! {
-    /// The future of [`Idempotency`].
-    ///
-    /// If it is dropped once the handler has started for a key, the request goes on in a task.
-    pub struct ResponseFuture<F, T: 'static> {
-        #[pin]
-        kind: Kind<F, T>,
-    }
-}
-
-pin_project! {
-    #[project = KindProjection]
-    enum Kind<F, T: 'static> {
-        Plain { #[pin] future: F },
-        Durable { future: Durable<T> },
-        Boxed { future: BoxFuture<T> },
-    }
-}
-
-opaque_debug!(ResponseFuture<F, T>);
-
-impl<F, B: 'static, E> Future for ResponseFuture<F, F::Output>
-where
-    F: Future<Output = Result<Response<Body<B>>, E>>,
-{
-    type Output = F::Output;
-
-    #[inline]
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
-        let durable = match self.as_mut().project().kind.project() {
-            KindProjection::Plain { future } => return future.poll(cx),
-            KindProjection::Boxed { future } => return future.as_mut().poll(cx),
-            KindProjection::Durable { future } => future,
-        };
-        if let Poll::Ready(outcome) = Pin::new(&mut *durable).poll(cx) {
-            return Poll::Ready(outcome);
-        }
-        // A timeout further in may have fired. Replacing the future moves the handler to a task.
-        let Some(answer) = durable.tracker.poll_early_answer(cx) else { return Poll::Pending };
-        let future = Box::pin(async { Ok(answer.await.map(Body::full)) });
-        self.as_mut().project().kind.set(Kind::Boxed { future });
-        self.poll(cx)
-    }
-}
+/// A request's key and its policy, if it has one.
+type Found<'a> = Result<Option<(&'a Arc<KeyPolicy>, Key)>, Box<Refusal>>;

@@ -55,7 +55,8 @@ impl Server {
         }
     }
 
-    /// Makes a charge for each of `limits`, as far as that needs no waiting.
+    /// Makes a charge for each of `limits`, as far as that needs no waiting. Returns the layer's
+    /// caller, if some limit counts that.
     #[inline(always)]
     pub(super) fn charges(
         &self,
@@ -63,7 +64,7 @@ impl Server {
         request: &Head<'_>,
         plan: Option<&Plan>,
         charges: &mut ChargeList,
-    ) -> Result<(), Refusal> {
+    ) -> Result<Option<Id>, Refusal> {
         let mut usual = None;
         for limit in limits {
             let caller = match (&limit.caller, usual) {
@@ -84,7 +85,7 @@ impl Server {
                 _ => charges.push(self.other_charge(limit, request, caller, plan)?),
             }
         }
-        Ok(())
+        Ok(usual)
     }
 
     /// The charge in a limit whose quota varies, or whose caller the request does not name.

@@ -4,17 +4,20 @@ use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
 use http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue, Response};
 use jiff::fmt::StdFmtWrite;
 use jiff::fmt::friendly::{FractionalUnit, Spacing, SpanPrinter};
 
 use super::Rule;
 use super::tally::{Row, Tally};
-use crate::clock::Time;
+use crate::body::{Body, HttpBody};
+use crate::clock::{FOREVER, Time};
+use crate::debug::opaque_debug;
 use crate::quota::Quota;
 use crate::refusal::Refusal;
 use crate::store::Standing;
 use crate::wire::{self, millis_up, seconds_up};
+use crate::work::Watch;
 
 /// Which headers report the quota.
 ///
@@ -138,7 +141,7 @@ impl LimitHeaders {
         rule: &Arc<Rule>,
         tally: Tally<'_>,
         refusal: Option<&Refusal>,
-        time: &Time,
+        (time, now): (&Time, Instant),
         report: &mut PendingHeaders,
     ) {
         let is_due = |when| when == When::Always || (when == When::Refused && refusal.is_some());
@@ -164,7 +167,7 @@ impl LimitHeaders {
         else {
             return;
         };
-        let moment = || tightest.charge.quota.align(time.unix().saturating_add(reset));
+        let moment = || tightest.charge.quota.align(time.unix_at(now).saturating_add(reset));
         match self.format {
             _ if !is_due(self.reset) => {}
             Reset::UnixSeconds => report.reset = NonZeroU64::new(seconds_up(moment())),
@@ -173,14 +176,14 @@ impl LimitHeaders {
         }
         report.has_retry_after = self.always_retry_after;
         if report.has_delta || report.has_retry_after {
-            report.countdown = Some((time.clone(), time.after(reset)));
+            report.countdown = Some((time.clone(), now + reset.min(FOREVER)));
         }
     }
 }
 
 /// The headers for one response, worked out when the request was counted.
 #[derive(Default)]
-pub(super) struct PendingHeaders {
+pub struct PendingHeaders {
     /// The limit and the remainder, if `has_counts`. Options would grow every request's future.
     counts: (u64, u64),
     has_counts: bool,
@@ -193,6 +196,15 @@ pub(super) struct PendingHeaders {
     /// The values of the IETF's two fields, and then of each of the rule's own header names. The
     /// line of a header that is not sent is empty.
     lines: Option<(Arc<Rule>, Bytes)>,
+}
+
+opaque_debug!(PendingHeaders);
+
+impl Watch for PendingHeaders {
+    #[inline]
+    fn on_response<B: HttpBody>(&self, response: &mut Response<Body<B>>) {
+        self.write(response.headers_mut());
+    }
 }
 
 impl PendingHeaders {

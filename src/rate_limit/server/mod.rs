@@ -22,11 +22,12 @@ use smallvec::SmallVec;
 use tower_layer::Layer;
 
 pub use self::charges::Charges;
+pub(crate) use self::headers::PendingHeaders;
 pub use self::headers::{LimitHeaders, Reset, When};
 pub use self::meter::Meter;
 pub(crate) use self::names::Names;
 use self::plans::{LookUp, Plans};
-pub use self::service::{RateLimit, ResponseFuture};
+pub use self::service::RateLimit;
 pub use self::usage::Usage;
 use super::counter::Counter;
 use super::{Limit, Outage, Plan, RateLimitLayer};
@@ -40,8 +41,9 @@ use crate::ready::Deferred;
 use crate::refusal::Renderer;
 use crate::route::{Route, Routes, Table};
 use crate::setup::{Setup, setters};
-use crate::store::{Charge, Id};
+use crate::store::{Charge, Id, MemoryStore};
 use crate::work::Background;
+pub use crate::work::ResponseFuture;
 
 type ChargeList = SmallVec<[Charge; 3]>;
 
@@ -53,7 +55,7 @@ const LONGEST_WITHOUT_STORE: Duration = Duration::from_hours(1);
 
 /// The rules and the state of a [`RateLimitLayer`] on a server.
 pub(crate) struct Server {
-    caller: Caller,
+    pub(crate) caller: Caller,
     pub(crate) rules: Table<Arc<Rule>>,
     /// One limit of each name, in the order of the names.
     limits: Vec<Limit>,
@@ -62,6 +64,8 @@ pub(crate) struct Server {
     outage: Outage,
     counts_preflights: bool,
     pub(crate) counter: Arc<Counter>,
+    /// The store, if it is in memory and can go by our reading of the clock.
+    memory: Option<MemoryStore>,
     /// Whether the user has named the store.
     has_store: bool,
     background: Background,
@@ -300,6 +304,7 @@ impl RateLimitBuilder {
             headers: self.headers,
             outage: self.outage,
             counts_preflights: self.counts_preflights,
+            memory: counter.shared.in_memory(),
             counter,
             has_store: self.setup.store.is_some(),
             background: background.clone(),

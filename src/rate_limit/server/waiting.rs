@@ -23,7 +23,7 @@ use crate::work::{self, Replayed};
 const SHORT_WINDOW: Duration = Duration::from_mins(1);
 
 /// How far a request has come.
-pub(super) struct Waiting {
+pub(crate) struct Waiting {
     pub(super) server: Arc<Server>,
     pub(super) rule: Arc<Rule>,
     /// `None` if they need a look-up.
@@ -47,7 +47,7 @@ impl Waiting {
         mut self: Box<Self>,
         mut inner: Deferred<S>,
         request: Request<B>,
-        next: impl FnOnce(&mut Deferred<S>, Request<B>, Option<(Refusal, Responder)>) -> F,
+        next: impl FnOnce(&mut Deferred<S>, Request<B>, Option<Box<(Refusal, Responder)>>) -> F,
     ) -> F::Output
     where
         F: Future<Output = Result<Response<Body<ResBody>>, E>>,
@@ -60,14 +60,14 @@ impl Waiting {
             Ok(counted) => counted,
             Err(refusal) => {
                 drop(inner);
-                return responder(&request).turn_away(refusal, request).await;
+                return Ok(responder(&request).turn_away(refusal, request).await.map(Body::full));
             }
         };
         let mut headers = server.headers_for(rule, count.tally(rule), refusal.as_ref());
         let mut response = match (refusal, charges) {
             (Some(refusal), charges) if !may_replay || charges.is_none() => {
                 drop((inner, charges));
-                responder(&request).turn_away(refusal, request).await?
+                responder(&request).turn_away(refusal, request).await.map(Body::full)
             }
             (_, None) => {
                 rule.note_admission();
@@ -83,7 +83,7 @@ impl Waiting {
                     }
                     charges.bill().set_running(true);
                 }
-                let otherwise = refusal.map(|refusal| (refusal, responder(&request)));
+                let otherwise = refusal.map(|refusal| Box::new((refusal, responder(&request))));
                 let response = next(&mut inner, request, otherwise).await?;
                 if may_replay && response.extensions().get::<Replayed>().is_none() {
                     charges.bill().cancel();

@@ -158,8 +158,19 @@ impl ServerStackBuilder {
             &timeout.marked.index,
             &idempotency.side.routes.index,
         ]);
-        let renderer = self.setup.renderer();
-        Ok(Rules { index, rate_limit, timeout, idempotency, renderer, background, settings: self })
+        let (limiter, keys) = (&rate_limit.side, &idempotency.side);
+        Ok(Rules {
+            shares_clock: limiter.counter.shared.time.is(&timeout.time),
+            shares_caller: limiter.caller.is(&keys.scope)
+                && Arc::ptr_eq(&limiter.counter.shared.store, &keys.keys.store.store),
+            index,
+            rate_limit,
+            timeout,
+            idempotency,
+            renderer: self.setup.renderer(),
+            background,
+            settings: self,
+        })
     }
 
     /// Hands each layer what was set for the whole stack.

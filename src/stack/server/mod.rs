@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use arc_swap::ArcSwap;
-use futures_util::future::Either;
 use http::{Request, Response};
 use tower::Service;
 use tower_layer::Layer;
@@ -16,15 +15,15 @@ use crate::body::{Body, HttpBody};
 use crate::config::ConfigError;
 use crate::debug::opaque_debug;
 use crate::head::Head;
-use crate::heap::BoxFuture;
 use crate::idempotency::IdempotencyLayer;
-use crate::idempotency::server::Serving;
-use crate::rate_limit::{self, RateLimitLayer};
+use crate::idempotency::server::Admission;
+use crate::rate_limit::RateLimitLayer;
+use crate::rate_limit::server::PendingHeaders;
 use crate::ready::{Deferred, Inner};
-use crate::refusal::{Reason, Renderer};
-use crate::route::Index;
-use crate::timeout;
-use crate::work::Background;
+use crate::refusal::{Reason, Refusal, Renderer, Responder};
+use crate::route::{Index, Match};
+use crate::timeout::{self, server::Timer};
+use crate::work::{Arrival, Background, Handler, ResponseFuture, Served};
 
 /// Rate limit, then timeout and idempotency: one layer for an axum, hyper or tonic server.
 ///
@@ -57,6 +56,9 @@ pub(crate) struct Rules {
     pub(crate) rate_limit: RateLimitLayer,
     pub(crate) timeout: timeout::server::Server,
     pub(crate) idempotency: IdempotencyLayer,
+    /// Whether the timeout has the rate limit's clock, and the keys its caller and its store.
+    shares_clock: bool,
+    shares_caller: bool,
     renderer: Renderer,
     background: Background,
     /// What they were compiled from, with the stack's own settings handed to each layer.
@@ -135,7 +137,12 @@ impl<S: Clone> Clone for ServerService<S> {
     }
 }
 
-type Output<S, B> = Result<Response<Body<B>>, <S as Service<Request<Body>>>::Error>;
+type Started<S, B> = ResponseFuture<
+    <S as Service<Request<Body>>>::Future,
+    Served<S, Request<Body>, B>,
+    Timer,
+    PendingHeaders,
+>;
 
 impl<S, B, ResBody> Service<Request<B>> for ServerService<S>
 where
@@ -145,13 +152,7 @@ where
 {
     type Response = Response<Body<ResBody>>;
     type Error = S::Error;
-    type Future = Either<
-        rate_limit::server::ResponseFuture<
-            timeout::server::ResponseFuture<Serving<S, ResBody>, Output<S, ResBody>>,
-            Output<S, ResBody>,
-        >,
-        BoxFuture<Output<S, ResBody>>,
-    >;
+    type Future = Started<S, ResBody>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(cx)
@@ -159,29 +160,61 @@ where
 
     #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (current, head) = (self.rules.load(), &Head::from(&request));
-        let rules = Arc::clone(&current);
-        if rules.settings.sheds_load && !self.inner.reserve() {
-            self.inner.release();
-            let refusal =
+        let (rules, head, inner) = (self.rules.load(), &Head::from(&request), &mut self.inner);
+        let mut headers = PendingHeaders::default();
+        if rules.settings.sheds_load && !inner.reserve() {
+            inner.release();
+            let answer =
                 rules.renderer.responder(head).turn_away(Reason::Overloaded.into(), request);
-            return Either::Right(Box::pin(refusal));
+            return ResponseFuture::bare(Handler::Refused { answer }, headers);
         }
-        let [limits, timeout, marked, keys] = rules.index.find(head);
-        let limiter = &current.rate_limit.side;
-        let is_keyed = |request: &Head<'_>| current.idempotency.side.has_key(keys, request);
-        Either::Left(limiter.serve(
-            limits,
-            &mut self.inner,
-            request,
-            is_keyed,
-            move |inner, request, refusal| {
-                let policy = rules.timeout.policies.get(timeout);
-                let is_marked = rules.timeout.marked.get(marked).is_some();
-                rules.timeout.serve(policy, is_marked, request.map(Body::new), |scope, request| {
-                    rules.idempotency.side.serve(keys, false, refusal, scope, inner, request)
-                })
+        let routes @ [limits, _, _, keys] = rules.index.find(head);
+        let limiter = &rules.rate_limit.side;
+        let is_keyed = |request: &Head<'_>| rules.idempotency.side.has_key(keys, request);
+        match limiter.decide(limits, &request, is_keyed, &mut headers) {
+            Ok(arrival) => rules.start(routes, arrival, None, inner, request, headers),
+            Err(detour) => {
+                let rules = Arc::clone(&rules);
+                let next = move |inner: &mut _, request, refusal| {
+                    let (arrival, headers) = Default::default();
+                    rules.start(routes, arrival, refusal, inner, request, headers)
+                };
+                ResponseFuture::bare(limiter.divert(detour, inner, request, next), headers)
+            }
+        }
+    }
+}
+
+impl Rules {
+    /// Takes a request that the rate limit has let in through the timeout and the keys.
+    #[inline(always)]
+    fn start<S, B, ResBody>(
+        &self,
+        [_, timeout, marked, keys]: [Match; 4],
+        arrival: Arrival,
+        refusal: Option<Box<(Refusal, Responder)>>,
+        inner: &mut Deferred<S>,
+        request: Request<B>,
+        headers: PendingHeaders,
+    ) -> Started<S, ResBody>
+    where
+        S: Inner<Request<Body>, Response = Response<ResBody>>,
+        B: HttpBody,
+        ResBody: HttpBody,
+    {
+        let policy = self.timeout.policies.get(timeout);
+        let is_marked = self.timeout.marked.get(marked).is_some();
+        let arrived = arrival.time.filter(|_| self.shares_clock);
+        let admission =
+            Admission { caller: arrival.caller.filter(|_| self.shares_caller), refusal };
+        self.timeout.serve(
+            (policy, is_marked, arrived),
+            request.map(Body::inner),
+            headers,
+            #[inline(always)]
+            |scope, request| {
+                self.idempotency.side.serve(keys, false, admission, scope, inner, request)
             },
-        ))
+        )
     }
 }

@@ -147,10 +147,25 @@ impl MemoryStore {
         self.0.windows.budget.used() + self.0.records.budget.used()
     }
 
-    /// The time in microseconds, after sweeping what is due. Never zero, which is no stamp.
+    pub(super) fn time(&self) -> &Time {
+        &self.0.time
+    }
+
+    /// [`Store::charge`], for a layer that has just read the store's clock.
+    #[inline(always)]
+    pub(crate) fn charge_at(&self, charges: &[Charge], now: Instant) -> StoreFuture<Standings> {
+        self.0.windows.charge(charges, self.tick_at(now))
+    }
+
     #[inline]
     fn tick(&self) -> u64 {
-        let elapsed = self.0.time.now().saturating_duration_since(self.0.origin);
+        self.tick_at(self.0.time.now())
+    }
+
+    /// The time in microseconds, after sweeping what is due. Never zero, which is no stamp.
+    #[inline]
+    fn tick_at(&self, now: Instant) -> u64 {
+        let elapsed = now.saturating_duration_since(self.0.origin);
         let now = 1 + elapsed.as_secs() * 1_000_000 + u64::from(elapsed.subsec_micros());
         if now >= self.0.next_sweep.load(Relaxed) {
             self.0.sweep(now);
@@ -199,7 +214,7 @@ impl Store for MemoryStore {
 
     #[inline]
     fn charge(&self, charges: &[Charge]) -> StoreFuture<Standings> {
-        self.0.windows.charge(charges, self.tick())
+        self.charge_at(charges, self.0.time.now())
     }
 
     fn claim(&self, claim: &Claim) -> StoreFuture<Option<Record>> {

@@ -1,6 +1,6 @@
 //! The time limits of one request, and what its caller is told when they are over.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use http::{HeaderMap, HeaderName, Request, Response, StatusCode};
 
@@ -38,6 +38,7 @@ impl Limits {
     pub(super) fn start<B: HttpBody>(
         server: &Server,
         policy: &TimeoutPolicy,
+        arrived: Option<Instant>,
         scope: &mut Scope,
         request: &mut Request<Body<B>>,
     ) -> Self {
@@ -56,10 +57,12 @@ impl Limits {
             deadline.excuse(upload, asked);
         }
         // tonic's timer for the same `grpc-timeout` starts with the call, so ours cannot wait.
-        let stream = stream.map(|limit| Deadline::new(time, limit));
-        if let Some(stream) = &stream {
-            deadline.start();
-            stream.start();
+        let mut stream = stream.map(|limit| Deadline::new(time, limit));
+        if arrived.is_some() || stream.is_some() {
+            deadline.start_at(arrived);
+        }
+        if let Some(stream) = &mut stream {
+            stream.start_at(arrived);
         }
         scope.limit(deadline);
 
@@ -83,19 +86,16 @@ impl Limits {
 
     /// Starts the limits on the response's body.
     #[inline]
-    pub(super) fn on_body<B: HttpBody>(&self, response: Response<Body<B>>) -> Response<Body<B>> {
-        let Some(Unusual { time, policy, stream }) = self.unusual.as_deref() else {
-            return response;
-        };
+    pub(super) fn on_body<B: HttpBody>(&self, response: &mut Response<Body<B>>) {
+        let Some(Unusual { time, policy, stream }) = self.unusual.as_deref() else { return };
         let timeout = stream
             .as_ref()
             .map_or(policy.response_body, |stream| policy.response_body.within(stream.time_left()));
-        if !timeout.is_limit_for(response.body()) {
-            return response;
+        if timeout.is_limit_for(response.body()) {
+            // A gRPC-Web response need not be in the request's encoding.
+            let grpc = Dialect::of(response.headers()).filter(|_| self.responder.is_grpc());
+            *response.body_mut() = timeout.limit(std::mem::take(response.body_mut()), time, grpc);
         }
-        // A gRPC-Web response need not be in the request's encoding.
-        let grpc = Dialect::of(response.headers()).filter(|_| self.responder.is_grpc());
-        response.map(|body| timeout.limit(body, time, grpc))
     }
 
     pub(super) fn refusal(&self, outcome: Outcome) -> Refusal {

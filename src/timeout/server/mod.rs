@@ -1,9 +1,9 @@
 //! The server side of [`TimeoutLayer`].
 
-mod future;
 mod limits;
 mod policy;
 mod service;
+mod timer;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,9 +11,9 @@ use std::time::Duration;
 use http::HeaderName;
 use tower_layer::Layer;
 
-pub use self::future::ResponseFuture;
 pub use self::policy::TimeoutPolicy;
 pub use self::service::Timeout;
+pub(crate) use self::timer::Timer;
 use super::TimeoutLayer;
 use crate::clock::Time;
 use crate::config::{ConfigError, header_name};
@@ -21,6 +21,7 @@ use crate::debug::opaque_debug;
 use crate::refusal::Renderer;
 use crate::route::{Route, Routes, Table};
 use crate::setup::{Setup, setters};
+pub use crate::work::ResponseFuture;
 use crate::work::{Background, Supervisor};
 
 /// The rules and the state of a [`TimeoutLayer`] on a server.
@@ -28,7 +29,7 @@ pub(crate) struct Server {
     pub(crate) policies: Table<TimeoutPolicy>,
     pub(crate) marked: Table<()>,
     deadline_header: Option<HeaderName>,
-    time: Time,
+    pub(crate) time: Time,
     renderer: Renderer,
     supervisor: Supervisor,
 }

@@ -1,17 +1,17 @@
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Instant;
 
 use http::{Request, Response};
 use tower::Service;
 
-use super::future::{Kind, Timed};
 use super::limits::Limits;
-use super::{ResponseFuture, Server, TimeoutPolicy};
-use crate::body::{Body, HttpBody, Wrapping};
+use super::{Server, TimeoutPolicy, Timer};
+use crate::body::{Body, HttpBody};
 use crate::debug::opaque_debug;
 use crate::head::Head;
 use crate::wire;
-use crate::work::{Event, Scope};
+use crate::work::{Event, Handler, ResponseFuture, Scope};
 
 /// The service that a server's [`TimeoutLayer`](crate::TimeoutLayer) makes. It is ready when the
 /// inner service is.
@@ -33,7 +33,7 @@ where
 {
     type Response = Response<Body<ResBody>>;
     type Error = S::Error;
-    type Future = ResponseFuture<Wrapping<S::Future>, Result<Self::Response, S::Error>>;
+    type Future = ResponseFuture<S::Future, Result<Self::Response, S::Error>, Timer, ()>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(cx)
@@ -45,51 +45,83 @@ where
         let (policy, is_marked) = (server.policies.find(head), server.marked.find(head).is_some());
         let may_have_key =
             !head.method.is_safe() || head.headers.contains_key(wire::IDEMPOTENCY_KEY);
-        server.serve(policy, is_marked, request.map(Body::inner), |scope, mut request| {
-            // An idempotency layer further in must tell this timeout what has become of the key.
-            if may_have_key {
-                scope.track(&Head::from(&request));
-            }
-            scope.attach(request.extensions_mut());
-            Wrapping::new(scope.enter(|| self.inner.call(request)))
-        })
+        let request = request.map(Body::inner);
+        server.serve(
+            (policy, is_marked, None),
+            request,
+            (),
+            #[inline(always)]
+            |scope, mut request| {
+                // An idempotency layer further in must tell this timeout what has become of the key.
+                if may_have_key {
+                    scope.track(&Head::from(&request));
+                }
+                scope.attach(request.extensions_mut());
+                Handler::Plain { future: scope.enter(|| self.inner.call(request)) }
+            },
+        )
     }
 }
 
+type Outcome<B, E> = Result<Response<Body<B>>, E>;
+
 impl Server {
-    /// Starts `request` through `next`, under `policy`.
+    /// Starts `request` through `next`, under `policy`. Its time runs from when it `arrived`, if
+    /// the clock has been read for that.
     #[inline(always)]
-    pub(crate) fn serve<B, F, ResBody, E>(
+    pub(crate) fn serve<B, F, ResBody, E, H>(
         &self,
-        policy: Option<&TimeoutPolicy>,
-        is_marked: bool,
+        (policy, is_marked, arrived): (Option<&TimeoutPolicy>, bool, Option<Instant>),
         mut request: Request<Body<B>>,
-        next: impl FnOnce(&mut Scope, Request<Body<B>>) -> F,
-    ) -> ResponseFuture<F, F::Output>
+        headers: H,
+        next: impl FnOnce(&mut Scope, Request<Body<B>>) -> Handler<F, Outcome<ResBody, E>>,
+    ) -> ResponseFuture<F, Outcome<ResBody, E>, Timer, H>
     where
-        F: Future<Output = Result<Response<Body<ResBody>>, E>> + Send + 'static,
+        F: Future<Output = Result<Response<ResBody>, E>> + Send + 'static,
         B: HttpBody,
         ResBody: HttpBody,
     {
         let mut scope = Scope::of(&mut request);
         scope.expect_inner();
-        let limits = policy
-            .map_or_else(Limits::default, |it| Limits::start(self, it, &mut scope, &mut request));
-        let tracker = is_marked.then(|| scope.track(&Head::from(&request)));
-        tracker.iter().for_each(|tracker| _ = tracker.on(Event::Mark));
-        // Under a key, the idempotency layer further out keeps the handler going.
-        let Some(tracker) = tracker.filter(|tracker| tracker.key_count() == 0) else {
-            let future = Timed::new(next(&mut scope, request), scope, limits);
-            return ResponseFuture { kind: Kind::Timed { future } };
+        let limits = match policy {
+            Some(policy) => Limits::start(self, policy, arrived, &mut scope, &mut request),
+            None => Limits::default(),
         };
-        let responder = self.renderer.responder(&Head::from(&request));
+        if is_marked {
+            let tracker = scope.track(&Head::from(&request));
+            tracker.on(Event::Mark);
+            // Under a key, the idempotency layer further out keeps the handler going.
+            if tracker.key_count() == 0 {
+                return ResponseFuture::bare(self.marked(scope, limits, request, next), headers);
+            }
+        }
+        let handler = next(&mut scope, request);
+        ResponseFuture { handler, scope: Some(scope), timer: Timer::new(limits), headers }
+    }
+
+    /// Starts a request that a hang-up must not cancel once it has committed.
+    #[inline(never)]
+    fn marked<B, F, ResBody, E>(
+        &self,
+        mut scope: Scope,
+        limits: Limits,
+        request: Request<Body<B>>,
+        next: impl FnOnce(&mut Scope, Request<Body<B>>) -> Handler<F, Outcome<ResBody, E>>,
+    ) -> Handler<F, Outcome<ResBody, E>>
+    where
+        F: Future<Output = Result<Response<ResBody>, E>> + Send + 'static,
+        B: HttpBody,
+        ResBody: HttpBody,
+    {
+        let head = &Head::from(&request);
+        let (tracker, responder) = (scope.track(head), self.renderer.responder(head));
         if let Err(refusal) = self.supervisor.admit(&tracker) {
-            let future = Box::pin(responder.turn_away(refusal, request));
-            return ResponseFuture { kind: Kind::Refused { future } };
+            return Handler::Refused { answer: responder.turn_away(refusal, request) };
         }
         let (shared, held) = (scope.share(), request.extensions().get().cloned());
-        let timed = Timed::new(next(&mut scope, request), scope, limits);
-        let future = self.supervisor.marked(shared, tracker, held, responder, timed);
-        ResponseFuture { kind: Kind::Marked { future } }
+        let handler = next(&mut scope, request);
+        let timed =
+            ResponseFuture { handler, scope: Some(scope), timer: Timer::new(limits), headers: () };
+        Handler::Durable { future: self.supervisor.marked(shared, tracker, held, responder, timed) }
     }
 }
