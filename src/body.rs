@@ -4,12 +4,11 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use http::{HeaderMap, Request};
+use http::HeaderMap;
 use http_body::{Frame, SizeHint};
 use http_body_util::{BodyExt, Full};
 use parking_lot::Mutex;
 use pin_project_lite::pin_project;
-use tower::Service;
 
 use crate::debug::opaque_debug;
 use crate::heap::BoxError;
@@ -127,22 +126,6 @@ impl<B: HttpBody> Body<B> {
             kind => axum::body::Body::new(Self { kind }),
         }
     }
-}
-
-/// Calls `service`, which takes any body as a plain [`Body`].
-#[inline(always)]
-pub(crate) fn call_erased<S, B>(service: &mut S, request: Request<Body<B>>) -> S::Future
-where
-    S: Service<Request<Body>, Future: 'static> + 'static,
-    B: HttpBody,
-{
-    #[cfg(feature = "axum")]
-    if let Some(route) = (service as &mut dyn Any).downcast_mut::<axum::routing::Route>() {
-        let future = &mut Some(route.call(request.map(Body::into_axum))) as &mut dyn Any;
-        let future = future.downcast_mut::<Option<S::Future>>().and_then(Option::take);
-        return future.expect("a route has one future for all bodies");
-    }
-    service.call(request.map(Body::erase))
 }
 
 impl<B> Default for Body<B> {

@@ -86,6 +86,18 @@ impl Proxies {
         self.trust.clone().map(|_| ())
     }
 
+    /// Follows the hops back from `client`, which is the peer, for as long as they are trusted.
+    fn client(&self, request: &Head<'_>, mut client: Option<IpAddr>) -> Option<IpAddr> {
+        let hops = forwarded::hops(request.headers, &self.header);
+        for (distance, hop) in hops.take(if self.is_single { 1 } else { usize::MAX }).enumerate() {
+            if hop.is_none() || !self.trusts(client, distance) {
+                break;
+            }
+            client = hop;
+        }
+        client
+    }
+
     fn trusts(&self, address: Option<IpAddr>, distance: usize) -> bool {
         match (&self.trust, address) {
             (Ok(Trust::Hops(count)), _) => distance < *count,
@@ -97,21 +109,16 @@ impl Proxies {
     }
 }
 
+#[inline(always)]
 pub(super) fn client(request: &Head<'_>, proxies: Option<&Proxies>) -> Option<IpAddr> {
-    let mut client = peer(request).map(|peer| peer.ip());
-    if let Some(proxies) = proxies {
-        let hops = forwarded::hops(request.headers, &proxies.header);
-        for (distance, hop) in hops.take(if proxies.is_single { 1 } else { usize::MAX }).enumerate()
-        {
-            if hop.is_none() || !proxies.trusts(client, distance) {
-                break;
-            }
-            client = hop;
-        }
+    let peer = peer(request).map(|peer| peer.ip());
+    match proxies {
+        Some(proxies) => proxies.client(request, peer).map(plain),
+        None => peer.map(plain),
     }
-    client.map(plain)
 }
 
+#[inline(always)]
 fn peer(request: &Head<'_>) -> Option<SocketAddr> {
     #[cfg(feature = "axum")]
     if let Some(info) = request.extensions.get::<axum::extract::ConnectInfo<SocketAddr>>() {
@@ -163,7 +170,7 @@ impl Prefix {
     }
 
     /// The bytes that name the network of `address`, and how many of them count.
-    #[inline]
+    #[inline(always)]
     pub(super) fn name(self, address: IpAddr) -> ([u8; 16], usize) {
         let ipv4 = |bits: u32| (u128::from(bits) << 96, self.ipv4, 4);
         let (bits, prefix, len) = match plain(address) {

@@ -313,7 +313,7 @@ impl Queue {
         {
             self.make_room(size);
         }
-        self.records.extend_from_slice(&record[..size]);
+        record[..size].iter().for_each(|byte| self.records.push(*byte));
         (self.newest, self.used, self.len) = (hit, self.used + hit.units, self.len + 1);
     }
 

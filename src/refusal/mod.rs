@@ -3,11 +3,11 @@
 mod linger;
 mod render;
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, io};
 
-use bytes::{BufMut, Bytes};
+use bytes::{Bytes, BytesMut};
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Response, StatusCode};
 use serde_core::ser::{Serialize, SerializeMap, Serializer};
@@ -123,6 +123,12 @@ impl From<Reason> for Refusal {
     }
 }
 
+impl From<Reason> for Box<Refusal> {
+    fn from(reason: Reason) -> Self {
+        Self::new(reason.into())
+    }
+}
+
 impl Refusal {
     /// A handler was cut off with no commit point to say how far it came.
     pub(crate) fn cut_off(status: StatusCode) -> Self {
@@ -176,7 +182,7 @@ impl Refusal {
     /// The default response: `application/problem+json` (RFC 9457) with a top-level `code`.
     pub fn problem(&self) -> Response<Bytes> {
         let body = wire::scratch(|json| {
-            serde_json::to_writer(json.writer(), &Problem(self)).expect("the buffer grows");
+            serde_json::to_writer(Append(json), &Problem(self)).expect("the buffer grows");
         });
         self.response(const { HeaderValue::from_static("application/problem+json") }, body)
     }
@@ -209,6 +215,26 @@ impl Refusal {
         if self.is_final() {
             headers.insert(grpc::PUSHBACK, HeaderValue::from_static("-1"));
         }
+    }
+}
+
+/// `BytesMut::writer`, but with each small write inlined.
+struct Append<'a>(&'a mut BytesMut);
+
+impl io::Write for Append<'_> {
+    #[inline(always)]
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_all(bytes).map(|()| bytes.len())
+    }
+
+    #[inline(always)]
+    fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.0.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

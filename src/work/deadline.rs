@@ -1,15 +1,14 @@
 //! When a request's time is up.
 
-use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use crate::clock::{FOREVER, Time};
 use crate::upload::UploadTime;
 
-/// Starts when it is first read or cloned, so that a response that is ready at once reads no clock.
+#[derive(Clone)]
 pub(crate) struct Deadline {
     pub(crate) time: Time,
-    started: OnceLock<Instant>,
+    started: Instant,
     limit: Duration,
     /// The upload, and the longest that it may make the limit.
     upload: Option<Box<(UploadTime, Duration)>>,
@@ -17,8 +16,12 @@ pub(crate) struct Deadline {
 
 impl Deadline {
     #[inline]
-    pub(crate) fn new(time: &Time, limit: Duration) -> Self {
-        Self { time: time.clone(), started: OnceLock::new(), limit, upload: None }
+    pub(crate) fn new(time: &Time, started: Instant, limit: Duration) -> Self {
+        Self { time: time.clone(), started, limit, upload: None }
+    }
+
+    pub(crate) fn after(time: &Time, limit: Duration) -> Self {
+        Self::new(time, time.now(), limit)
     }
 
     /// Adds the time of the upload to the limit, as far as `at_most` in all.
@@ -33,20 +36,6 @@ impl Deadline {
         Self { limit, upload, ..self.clone() }
     }
 
-    /// Starts it at `moment`, or else now, unless it has started.
-    #[inline]
-    pub(crate) fn start_at(&mut self, moment: Option<Instant>) -> &mut Self {
-        if self.started.get().is_none() {
-            self.started = moment.unwrap_or_else(|| self.time.now()).into();
-        }
-        self
-    }
-
-    #[inline]
-    fn start(&self) -> Instant {
-        *self.started.get_or_init(|| self.time.now())
-    }
-
     /// It moves on while an upload does.
     #[inline]
     pub(crate) fn due(&self) -> Instant {
@@ -54,7 +43,7 @@ impl Deadline {
             Some((upload, at_most)) => self.limit.saturating_add(upload.get()).min(*at_most),
             None => self.limit,
         };
-        self.start() + limit.min(FOREVER)
+        self.started + limit.min(FOREVER)
     }
 
     pub(crate) fn time_left(&self) -> Duration {
@@ -65,12 +54,5 @@ impl Deadline {
         while !self.time_left().is_zero() {
             self.time.sleep_until(self.due()).await;
         }
-    }
-}
-
-impl Clone for Deadline {
-    fn clone(&self) -> Self {
-        let (time, upload) = (self.time.clone(), self.upload.clone());
-        Self { time, started: self.start().into(), limit: self.limit, upload }
     }
 }

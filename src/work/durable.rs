@@ -71,7 +71,7 @@ impl Supervisor {
     pub(crate) fn run_limit(&self, timeout: Option<&Deadline>) -> Deadline {
         match timeout {
             Some(timeout) => timeout.outlasting(self.max_run_time),
-            None => Deadline::new(&self.time, self.max_run_time),
+            None => Deadline::after(&self.time, self.max_run_time),
         }
     }
 

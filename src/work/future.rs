@@ -21,7 +21,7 @@ use crate::refusal::Rendering;
 pub(crate) trait Watch: Default {
     /// Called while the handler is pending. An answer takes the handler's place.
     #[inline]
-    fn poll_answer(self: Pin<&mut Self>, _: &mut Scope, _: &mut Context<'_>) -> Poll<Rendering> {
+    fn poll_answer(self: Pin<&mut Self>, _: &Scope, _: &mut Context<'_>) -> Poll<Rendering> {
         Poll::Pending
     }
 
@@ -128,7 +128,7 @@ where
         loop {
             // The handler goes first, so that a response that is ready never becomes a timeout.
             let mut poll = Scope::enter_any(this.scope.as_ref(), || this.handler.as_mut().poll(cx));
-            match (&mut poll, &mut *this.scope) {
+            match (&mut poll, &*this.scope) {
                 (Poll::Ready(Ok(response)), scope) => {
                     if let Some(scope) = scope {
                         scope.pass_on_secrecy(response.extensions_mut());

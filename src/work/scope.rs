@@ -81,12 +81,6 @@ impl Scope {
         self.work.deadline.as_ref()
     }
 
-    /// Like [`deadline`](Self::deadline), but cheaper for one that has yet to start.
-    #[inline]
-    pub(crate) fn started_deadline(&mut self) -> Option<&Deadline> {
-        self.work.deadline.as_mut().map(|deadline| &*deadline.start_at(None))
-    }
-
     /// Sets a deadline, unless one further out is earlier.
     #[inline(always)]
     pub(crate) fn limit(&mut self, deadline: Deadline) {

@@ -105,12 +105,12 @@ impl Keyed {
                     let refusal = self
                         .refusal
                         .filter(|_| !is_news)
-                        .map_or_else(|| self.policy.refusal(refusal), |given| *given);
+                        .map_or_else(|| self.policy.refusal(*refusal), |given| *given);
                     let request = Request::from_parts(parts, body);
                     return Ok(self.responder.turn_away(refusal, request).await.map(Body::full));
                 }
             };
-            Ok(Box::pin(self.responder.refuse(self.policy.refusal(refusal))).await)
+            Ok(self.responder.render(self.policy.refusal(*refusal)).await.map(Body::full))
         })
     }
 
@@ -120,7 +120,7 @@ impl Keyed {
         parts: &mut Parts,
         body: &mut Body,
         is_marked: bool,
-    ) -> Result<Found, Refusal> {
+    ) -> Result<Found, Box<Refusal>> {
         let store = &self.server.keys.store;
         if let Some(outer) = self.tracker.claim_on(&self.key)
             && store
@@ -134,7 +134,7 @@ impl Keyed {
             None => None,
             Some(refusal) => {
                 let record = store.run("inspect", store.store.inspect(&self.key)).await;
-                Some(record.map_err(unavailable)?.ok_or_else(|| Refusal::clone(refusal))?)
+                Some(record.map_err(unavailable)?.ok_or_else(|| refusal.clone())?)
             }
         };
 
@@ -181,7 +181,7 @@ impl Keyed {
         inner: &mut Deferred<S>,
         mut parts: Parts,
         body: Body,
-    ) -> Result<Result<Response<Body<ResBody>>, Refusal>, S::Error>
+    ) -> Result<Result<Response<Body<ResBody>>, Box<Refusal>>, S::Error>
     where
         S: Inner<Request<Body>, Response = Response<ResBody>>,
         ResBody: HttpBody,
@@ -227,7 +227,7 @@ impl Keyed {
             }
             None => {
                 lease.settle(Event::Fail, || None).await;
-                Ok(Err(Refusal::cut_off(StatusCode::GATEWAY_TIMEOUT)))
+                Ok(Err(Refusal::cut_off(StatusCode::GATEWAY_TIMEOUT).into()))
             }
         }
     }
@@ -241,7 +241,7 @@ struct Asking<'a> {
 }
 
 impl Asking<'_> {
-    async fn claim(&self) -> Result<Found, Refusal> {
+    async fn claim(&self) -> Result<Found, Box<Refusal>> {
         let (keys, store) = (&self.server.keys, &self.server.keys.store);
         let mut claimed =
             Lease::claim(keys, self.tracker, self.claim).await.map_err(unavailable)?;
@@ -271,7 +271,7 @@ impl Asking<'_> {
 
     /// Waits for the first request to end, and claims again. One on this server wakes us; one on
     /// another has to be polled for.
-    async fn wait(&self, limit: Duration) -> Result<Found, Refusal> {
+    async fn wait(&self, limit: Duration) -> Result<Found, Box<Refusal>> {
         let (keys, time) = (&self.server.keys, &self.server.keys.store.time);
         let waiter = keys.waiters.join(self.claim.key).ok_or(Reason::InProgress)?;
         let give_up = time.after(limit);
@@ -298,13 +298,13 @@ fn response(record: Record, identity: Identity) -> Result<Saved, Reason> {
     }
 }
 
-fn unavailable(error: StoreError) -> Refusal {
+fn unavailable(error: StoreError) -> Box<Refusal> {
     if !error.is_full() {
         return Reason::StoreUnavailable.into();
     }
     let mut refusal = Refusal::from(Reason::StoreFull);
     refusal.retry_after = Some(error.retry_after().unwrap_or(Duration::from_mins(1)));
-    refusal
+    refusal.into()
 }
 
 fn is_overload(error: &dyn Any) -> bool {

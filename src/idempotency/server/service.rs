@@ -6,7 +6,7 @@ use tower::Service;
 
 use super::run::Keyed;
 use super::{KeyPolicy, Server};
-use crate::body::{Body, HttpBody, call_erased};
+use crate::body::{Body, HttpBody};
 use crate::debug::opaque_debug;
 use crate::head::Head;
 use crate::ready::{Deferred, Inner};
@@ -83,10 +83,18 @@ where
     ResBody: HttpBody,
 {
     scope.attach(request.extensions_mut());
-    match inner.if_ready() {
-        Some(service) => Handler::Plain { future: scope.enter(|| call_erased(service, request)) },
-        None => Handler::later(inner, request.map(Body::erase)),
+    let Some(service) = inner.if_ready() else {
+        return Handler::later(inner, request.map(Body::erase));
+    };
+    // axum's route would box our body, but takes its own as it is. It runs nothing until it is polled.
+    #[cfg(feature = "axum")]
+    if let Some(route) = (service as &mut dyn std::any::Any).downcast_mut::<axum::routing::Route>()
+    {
+        let future: &mut dyn std::any::Any = &mut Some(route.call(request.map(Body::into_axum)));
+        let future = future.downcast_mut().and_then(Option::take);
+        return Handler::Plain { future: future.expect("a route has one future for all bodies") };
     }
+    Handler::Plain { future: scope.enter(|| service.call(request.map(Body::erase))) }
 }
 
 impl Server {

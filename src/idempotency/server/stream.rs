@@ -107,7 +107,7 @@ impl Recorder {
                 until(loading, || keys.store.time.sleep(STALL)).await?.ok()
             });
             lease
-                .keep_during(|| Deadline::new(&keys.store.time, FOREVER), recording)
+                .keep_during(|| Deadline::after(&keys.store.time, FOREVER), recording)
                 .await
                 .flatten()
         };

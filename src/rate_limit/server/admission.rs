@@ -199,7 +199,15 @@ impl Rule {
     pub(super) fn new(mut limits: Vec<Limit>) -> Arc<Self> {
         limits.sort_by_key(Limit::is_named_by_handler);
         let any = |test: fn(&Limit) -> bool| limits.iter().any(test);
+        let only = match &limits[..] {
+            [limit] if limit.caller.is_none() && !limit.has_price() => limit
+                .constant_quota()
+                .filter(|quota| !quota.is_in_flight())
+                .map(|quota| limit.charge(UNNAMED, *quota, limit.action(1))),
+            _ => None,
+        };
         Arc::new(Self {
+            only,
             upfront: limits.iter().filter(|limit| !limit.is_named_by_handler()).count(),
             needs_plan: any(|limit| limit.is_planned),
             awaits_quota: any(|limit| matches!(limit.choice, Some(Choice::Later(_)))),

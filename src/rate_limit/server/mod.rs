@@ -3,6 +3,7 @@
 mod admission;
 mod bill;
 mod charges;
+mod decision;
 mod headers;
 mod meter;
 mod names;
@@ -77,6 +78,8 @@ pub(crate) struct Server {
 pub(crate) struct Rule {
     pub(crate) limits: Vec<Limit>,
     names: Vec<Names>,
+    /// The charge of every request but for its caller, if there is one limit and it is that simple.
+    only: Option<Charge>,
     /// So many of the limits count a request on arrival. The handler names the callers of the rest.
     upfront: usize,
     needs_plan: bool,

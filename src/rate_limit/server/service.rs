@@ -4,17 +4,12 @@ use std::task::{Context, Poll};
 use http::{Request, Response};
 use tower::Service;
 
-use super::headers::PendingHeaders;
-use super::tally::Tally;
-use super::waiting::{Waiting, spares_replays};
-use super::{ChargeList, Rule, Server};
+use super::{PendingHeaders, Server};
 use crate::body::{Body, HttpBody};
 use crate::debug::opaque_debug;
 use crate::head::Head;
 use crate::ready::{Deferred, Inner};
-use crate::refusal::{Refusal, Responder};
-use crate::route::Match;
-use crate::work::{Arrival, Handler, ResponseFuture, Scope};
+use crate::work::{Handler, ResponseFuture, Scope};
 
 /// The service that a server's [`RateLimitLayer`](crate::RateLimitLayer) makes.
 ///
@@ -81,120 +76,4 @@ where
         None => Handler::later(inner, request),
     };
     ResponseFuture { handler, scope: Some(scope), timer: (), headers }
-}
-
-/// Why a request does not go straight on.
-pub(crate) enum Detour {
-    Refuse(Refusal),
-    Wait(Box<Waiting>),
-}
-
-impl Server {
-    /// Counts `request`, which has matched `route`, if that needs no waiting, and fills in `headers`.
-    /// `is_keyed` says whether a layer further in may have a stored response for it.
-    #[inline(always)]
-    pub(crate) fn decide<B: HttpBody>(
-        self: &Arc<Self>,
-        route: Match,
-        request: &Request<B>,
-        is_keyed: impl Fn(&Head<'_>) -> bool,
-        headers: &mut PendingHeaders,
-    ) -> Result<Arrival, Detour> {
-        let head = &Head::from(request);
-        match self.rules.get(route).filter(|rule| !rule.limits.is_empty()) {
-            Some(_) if self.spares(head) && request.body().is_end_stream() => {
-                Ok(Arrival::default())
-            }
-            Some(rule) => self.count_now(rule, head, &is_keyed, headers),
-            None => Ok(Arrival::default()),
-        }
-    }
-
-    fn count_now(
-        self: &Arc<Self>,
-        rule: &Arc<Rule>,
-        request: &Head<'_>,
-        is_keyed: &dyn Fn(&Head<'_>) -> bool,
-        headers: &mut PendingHeaders,
-    ) -> Result<Arrival, Detour> {
-        let wait = |charges, started| {
-            let (server, rule, is_keyed) = (self.clone(), rule.clone(), is_keyed(request));
-            Err(Detour::Wait(Box::new(Waiting { server, rule, charges, started, is_keyed })))
-        };
-        let plan = if rule.needs_plan { self.known_plan(request) } else { None };
-        if rule.awaits_quota || (rule.needs_plan && plan.is_none() && self.plans.look_up.is_some())
-        {
-            return wait(None, None);
-        }
-        let mut charges = ChargeList::new();
-        let caller = self.charges(&rule.limits, request, plan.as_ref(), &mut charges);
-        let caller = caller.map_err(Detour::Refuse)?;
-        if rule.needs_bill(&charges) {
-            return wait(Some(charges), None);
-        }
-        let time = &self.counter.shared.time;
-        let now = time.now();
-        let started = match &self.memory {
-            Some(memory) => memory.charge_at(&charges, now),
-            None => self.counter.start(&charges),
-        };
-        let Some(standings) = started.peek() else { return wait(Some(charges), Some(started)) };
-        let tally = Tally { limits: &rule.limits, charges: &charges, standings };
-        let refusal = tally.refusal();
-        if refusal.is_some() && tally.objectors().any(spares_replays) && is_keyed(request) {
-            return wait(Some(charges), Some(started));
-        }
-        self.headers.report(rule, tally, refusal.as_ref(), (time, now), headers);
-        match refusal {
-            Some(refusal) => Err(Detour::Refuse(refusal)),
-            None => {
-                rule.note_admission();
-                Ok(Arrival { time: Some(now), caller })
-            }
-        }
-    }
-
-    /// Refuses `request`, or has it wait and then starts it through `next`.
-    ///
-    /// A keyed request that is refused may go to `next` too, with its refusal. It must then get a
-    /// stored response or that refusal, and never reach the handler.
-    #[inline(never)]
-    pub(crate) fn divert<S, B, F, Next, ResBody, E>(
-        &self,
-        detour: Detour,
-        inner: &mut Deferred<S>,
-        request: Request<B>,
-        next: impl FnOnce(&mut Deferred<S>, Request<B>, Option<Box<(Refusal, Responder)>>) -> Next
-        + Send
-        + 'static,
-    ) -> Handler<F, Next::Output>
-    where
-        S: Clone + Send + 'static,
-        B: HttpBody,
-        Next: Future<Output = Result<Response<Body<ResBody>>, E>> + Send + 'static,
-        ResBody: HttpBody,
-        E: Send + 'static,
-    {
-        match detour {
-            Detour::Refuse(refusal) => {
-                inner.release();
-                let responder = self.renderer.responder(&Head::from(&request));
-                Handler::Refused { answer: responder.turn_away(refusal, request) }
-            }
-            Detour::Wait(waiting) => {
-                Handler::Boxed { future: Box::pin(waiting.serve(inner.take(), request, next)) }
-            }
-        }
-    }
-
-    pub(super) fn headers_for(
-        &self,
-        rule: &Arc<Rule>,
-        tally: Tally<'_>,
-        refusal: Option<&Refusal>,
-    ) -> PendingHeaders {
-        let (mut headers, time) = (PendingHeaders::default(), &self.counter.shared.time);
-        self.headers.report(rule, tally, refusal, (time, time.now()), &mut headers);
-        headers
-    }
 }

@@ -14,7 +14,7 @@ use siphasher::sip128::{Hasher128, SipHasher13};
 use self::records::Records;
 use self::windows::Windows;
 use super::share::{Share, WARN_FROM};
-use super::{Change, Charge, Claim, Id, Key, Record, Standings, Store, StoreFuture};
+use super::{Change, Charge, Claim, Id, Key, Record, Standing, Standings, Store, StoreFuture};
 use crate::clock::{Clock, Time};
 use crate::config::ConfigError;
 use crate::debug::opaque_debug;
@@ -22,10 +22,11 @@ use crate::observe::{self, Warning};
 
 const MIB: usize = 1 << 20;
 
-/// Many small tables, so that growing or sweeping one never stalls a request.
-const SHARDS: usize = 1024;
+/// Enough tables that growing or sweeping one does not stall a request, and few enough that their
+/// locks stay in the processor's cache.
+const SHARDS: usize = 128;
 /// Microseconds between the sweeps of two neighbouring shards: a full round takes ten seconds.
-const SWEEP_STEP: u64 = 10_000;
+const SWEEP_STEP: u64 = 10_000_000 / SHARDS as u64;
 /// The entries that one operation may visit while sweeps are behind.
 const SWEEP_BATCH: usize = 1024;
 /// The records that one operation may free. Each costs one microsecond, and up to eight while the
@@ -152,9 +153,15 @@ impl MemoryStore {
     }
 
     /// [`Store::charge`], for a layer that has just read the store's clock.
-    #[inline(always)]
-    pub(crate) fn charge_at(&self, charges: &[Charge], now: Instant) -> StoreFuture<Standings> {
+    #[inline]
+    pub(crate) fn charge_at(&self, charges: &[Charge], now: Instant) -> Standings {
         self.0.windows.charge(charges, self.tick_at(now))
+    }
+
+    /// The same for one charge.
+    #[inline(always)]
+    pub(crate) fn charge_one(&self, charge: &Charge, now: Instant) -> Standing {
+        self.0.windows.charge_one(charge, self.tick_at(now))
     }
 
     #[inline]
@@ -214,7 +221,7 @@ impl Store for MemoryStore {
 
     #[inline]
     fn charge(&self, charges: &[Charge]) -> StoreFuture<Standings> {
-        self.charge_at(charges, self.0.time.now())
+        StoreFuture::ready(Ok(self.charge_at(charges, self.0.time.now())))
     }
 
     fn claim(&self, claim: &Claim) -> StoreFuture<Option<Record>> {

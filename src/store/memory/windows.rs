@@ -2,12 +2,12 @@
 
 use hashbrown::HashTable;
 use parking_lot::{Mutex, MutexGuard};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::{Budget, SHARDS, shard_of, shards};
 use crate::clock::Time;
 use crate::quota::{Standing, Window};
-use crate::store::{Charge, Standings, StoreFuture};
+use crate::store::{Charge, Standings};
 
 pub(super) struct Windows {
     shards: Box<[Mutex<Shard>]>,
@@ -75,14 +75,16 @@ impl Windows {
     }
 
     #[inline(always)]
-    pub(super) fn charge(&self, charges: &[Charge], elapsed: u64) -> StoreFuture<Standings> {
-        let now = self.moment(charges, elapsed);
-        let [only] = charges else { return StoreFuture::ready(Ok(self.together(charges, now))) };
-        let standing = self.apply(&mut self.shards[shard_of(only.caller)].lock(), only, true, now);
-        StoreFuture::ready(Ok(Standings::from_buf_and_len([standing; 3], 1)))
+    pub(super) fn charge_one(&self, charge: &Charge, elapsed: u64) -> Standing {
+        let now = self.moment(std::slice::from_ref(charge), elapsed);
+        self.apply(&mut self.shards[shard_of(charge.caller)].lock(), charge, true, now)
     }
 
-    fn together(&self, charges: &[Charge], now: Moment) -> Standings {
+    pub(super) fn charge(&self, charges: &[Charge], elapsed: u64) -> Standings {
+        if let [only] = charges {
+            return smallvec![self.charge_one(only, elapsed)];
+        }
+        let now = self.moment(charges, elapsed);
         let Some(home) = charges.first().map(|first| shard_of(first.caller)) else {
             return Standings::new();
         };

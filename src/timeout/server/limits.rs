@@ -47,7 +47,8 @@ impl Limits {
         let asked =
             stream.or_else(|| header_deadline(request.headers(), server.deadline_header.as_ref()?));
         let asked = asked.unwrap_or(Duration::MAX);
-        let mut deadline = Deadline::new(time, policy.limit.min(asked));
+        let arrived = arrived.unwrap_or_else(|| time.now());
+        let mut deadline = Deadline::new(time, arrived, policy.limit.min(asked));
 
         let body = request.body_mut();
         if policy.request_body.is_limit_for(body) {
@@ -55,14 +56,6 @@ impl Limits {
         }
         if let Some(upload) = UploadTime::measure(body, policy.limit, time) {
             deadline.excuse(upload, asked);
-        }
-        // tonic's timer for the same `grpc-timeout` starts with the call, so ours cannot wait.
-        let mut stream = stream.map(|limit| Deadline::new(time, limit));
-        if arrived.is_some() || stream.is_some() {
-            deadline.start_at(arrived);
-        }
-        if let Some(stream) = &mut stream {
-            stream.start_at(arrived);
         }
         scope.limit(deadline);
 
@@ -74,8 +67,10 @@ impl Limits {
             keys_outside: scope.tracker().map_or(0, |tracker| tracker.key_count()),
             responder,
             is_repeatable: request.method().is_idempotent(),
-            unusual: is_unusual
-                .then(|| Box::new(Unusual { time: time.clone(), policy: *policy, stream })),
+            unusual: is_unusual.then(|| {
+                let stream = stream.map(|limit| Deadline::new(time, arrived, limit));
+                Box::new(Unusual { time: time.clone(), policy: *policy, stream })
+            }),
         }
     }
 

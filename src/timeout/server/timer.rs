@@ -34,13 +34,9 @@ impl Timer {
 }
 
 impl Watch for Timer {
-    fn poll_answer(
-        self: Pin<&mut Self>,
-        scope: &mut Scope,
-        cx: &mut Context<'_>,
-    ) -> Poll<Rendering> {
+    fn poll_answer(self: Pin<&mut Self>, scope: &Scope, cx: &mut Context<'_>) -> Poll<Rendering> {
         let mut this = self.project();
-        let Some(deadline) = scope.started_deadline().filter(|_| this.limits.is_armed) else {
+        let Some(deadline) = scope.deadline().filter(|_| this.limits.is_armed) else {
             return Poll::Pending;
         };
         // tonic's timer may have woken us, and would fire before one that we set only now.
