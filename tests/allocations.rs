@@ -118,12 +118,24 @@ fn a_get_allocates_nothing_in_the_server_stack() {
     assert_eq!(count(service, &request, 200), count(Prompt, &request, 200));
 }
 
+#[cfg(feature = "axum")]
 #[test]
-fn a_refusal_allocates_only_for_its_future_and_its_extension() {
+fn axum_gets_the_body_of_a_request_with_no_key_back_as_it_was() {
+    let app = || axum::Router::new().fallback(async || ());
+    let stack = ServerStack::builder(caller()).store(MemoryStore::new()).build().unwrap();
+    let request = |_| get(0).map(|_| axum::body::Body::from("a body"));
+    let any_layer =
+        count(app().layer(tower::layer::layer_fn(|it| it)).with_state(()), request, 200);
+    // axum boxes the response's body, whose type is ours.
+    assert_eq!(count(app().layer(stack).with_state(()), request, 200), any_layer + REQUESTS);
+}
+
+#[test]
+fn a_refusal_allocates_only_for_its_extension() {
     let service = limits(Quota::per_minute(0), &ManualClock::new()).build().unwrap().layer(Prompt);
     let for_labels = u64::from(cfg!(feature = "metrics"));
     let added = count(service, |_| get(0), 429) - count(Prompt, get, 200);
-    assert_eq!(added, (4 + for_labels) * REQUESTS);
+    assert_eq!(added, (3 + for_labels) * REQUESTS);
 }
 
 #[test]

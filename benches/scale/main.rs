@@ -6,6 +6,7 @@
 
 #[path = "../../examples/grpc/bank/mod.rs"]
 mod bank;
+mod features;
 mod loopback;
 #[path = "../../tests/stores/servers.rs"]
 mod servers;
@@ -20,7 +21,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use tower_steady::Store;
-use tower_steady::store::MemoryStore;
+use tower_steady::store::{MemoryStore, SqliteStore};
 
 use self::servers::{Postgres, Redis};
 
@@ -29,15 +30,19 @@ type Shared = Arc<dyn Store>;
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     sizes::in_process().await;
+    features::in_process().await;
     let (redis, postgres) = (Redis::start("").await, Postgres::start().await);
     let memory = MemoryStore::builder().max_record_bytes(4 << 30).build().unwrap();
-    let stores: [(&str, Shared); 3] = [
+    let folder = tempfile::tempdir().unwrap();
+    let stores: [(&str, Shared); 4] = [
         ("memory", Arc::new(memory)),
         ("redis", Arc::new(redis.store().await)),
         ("postgres", Arc::new(postgres.store().await)),
+        ("sqlite", Arc::new(SqliteStore::open(folder.path().join("bench.db")).await.unwrap())),
     ];
     for (name, store) in &stores {
         sizes::on_store(name, store).await;
+        features::on_store(name, store).await;
     }
     for (name, store) in &stores {
         loopback::on_store(name, store).await;

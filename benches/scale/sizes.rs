@@ -105,7 +105,7 @@ pub async fn on_store(name: &str, store: &Shared) {
 }
 
 /// A body of unknown length, in frames of 1 KiB.
-fn pieces(data: &Bytes) -> Body {
+pub fn pieces(data: &Bytes) -> Body {
     let (data, starts) = (data.clone(), (0..data.len()).step_by(1024));
     let piece = move |at: usize| Ok::<_, Infallible>(data.slice(at..data.len().min(at + 1024)));
     Body::from_stream(futures_util::stream::iter(starts.map(piece)))

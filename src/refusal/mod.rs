@@ -3,14 +3,13 @@
 mod linger;
 mod render;
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, io};
 
-use bytes::{Bytes, BytesMut};
+use bytes::{BufMut, Bytes, BytesMut};
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Response, StatusCode};
-use serde_core::ser::{Serialize, SerializeMap, Serializer};
 
 pub use self::render::Renderer;
 pub(crate) use self::render::{Rendering, Responder};
@@ -182,7 +181,28 @@ impl Refusal {
     /// The default response: `application/problem+json` (RFC 9457) with a top-level `code`.
     pub fn problem(&self) -> Response<Bytes> {
         let body = wire::scratch(|json| {
-            serde_json::to_writer(Append(json), &Problem(self)).expect("the buffer grows");
+            // Only the detail and the limit's name are text that may need escapes.
+            let text = |json: &mut BytesMut, name: &str, text: &str| {
+                json.extend_from_slice(name.as_bytes());
+                serde_json::to_writer(json.writer(), text).expect("the buffer grows");
+            };
+            let title = self.status.canonical_reason().unwrap_or("");
+            let (status, code) = (self.status.as_str(), self.reason.code());
+            for part in [r#"{"title":""#, title, r#"","status":"#, status, r#","code":""#, code] {
+                json.extend_from_slice(part.as_bytes());
+            }
+            text(json, r#"","detail":"#, self.detail);
+            if let Some(limit) = self.limit() {
+                text(json, r#","limit":"#, limit);
+            }
+            if let Some((quota, remaining)) = self.quota {
+                wire::put_number(json, r#","quota":"#, quota.capacity());
+                wire::put_number(json, r#","remaining":"#, remaining);
+            }
+            if let Some(seconds) = self.retry_after_secs() {
+                wire::put_number(json, r#","retry_after":"#, seconds);
+            }
+            json.extend_from_slice(b"}");
         });
         self.response(const { HeaderValue::from_static("application/problem+json") }, body)
     }
@@ -215,49 +235,6 @@ impl Refusal {
         if self.is_final() {
             headers.insert(grpc::PUSHBACK, HeaderValue::from_static("-1"));
         }
-    }
-}
-
-/// `BytesMut::writer`, but with each small write inlined.
-struct Append<'a>(&'a mut BytesMut);
-
-impl io::Write for Append<'_> {
-    #[inline(always)]
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.write_all(bytes).map(|()| bytes.len())
-    }
-
-    #[inline(always)]
-    fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.0.extend_from_slice(bytes);
-        Ok(())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-struct Problem<'a>(&'a Refusal);
-
-impl Serialize for Problem<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let (refusal, mut fields) = (self.0, serializer.serialize_map(None)?);
-        fields.serialize_entry("title", refusal.status.canonical_reason().unwrap_or(""))?;
-        fields.serialize_entry("status", &refusal.status.as_u16())?;
-        fields.serialize_entry("code", refusal.reason.code())?;
-        fields.serialize_entry("detail", refusal.detail)?;
-        if let Some(limit) = refusal.limit() {
-            fields.serialize_entry("limit", limit)?;
-        }
-        if let Some((quota, remaining)) = refusal.quota {
-            fields.serialize_entry("quota", &quota.capacity())?;
-            fields.serialize_entry("remaining", &remaining)?;
-        }
-        if let Some(seconds) = refusal.retry_after_secs() {
-            fields.serialize_entry("retry_after", &seconds)?;
-        }
-        fields.end()
     }
 }
 

@@ -38,6 +38,13 @@ pub(crate) fn scratch(write: impl FnOnce(&mut BytesMut)) -> Bytes {
     })
 }
 
+/// Appends `prefix`, and then `number`.
+#[inline]
+pub(crate) fn put_number(text: &mut BytesMut, prefix: &str, number: u64) {
+    text.extend_from_slice(prefix.as_bytes());
+    text.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+}
+
 /// A number as a header value, without allocating.
 #[inline]
 pub(crate) fn number(number: u64) -> HeaderValue {
@@ -45,8 +52,7 @@ pub(crate) fn number(number: u64) -> HeaderValue {
         let (end, len) = (small * 4 + 4, small.max(1).ilog10() as usize + 1);
         return HeaderValue::from_static(&DIGITS[end - len..end]);
     }
-    let digits =
-        scratch(|buffer| buffer.extend_from_slice(itoa::Buffer::new().format(number).as_bytes()));
+    let digits = scratch(|text| put_number(text, "", number));
     HeaderValue::from_maybe_shared(digits).unwrap_or_else(|_| number.into())
 }
 

@@ -1,5 +1,6 @@
 //! The commit point and the deadline: what a handler, the timeout and the idempotency key share.
 
+mod arrival;
 mod background;
 mod deadline;
 mod durable;
@@ -14,12 +15,13 @@ use std::fmt;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+pub(crate) use self::arrival::Arrival;
 pub(crate) use self::background::{Background, Unfinished, spawn};
 pub(crate) use self::deadline::Deadline;
 pub(crate) use self::durable::{Durable, Guard, Held, Supervisor, hold};
 pub use self::future::ResponseFuture;
 pub(crate) use self::future::{Handler, Served, Watch};
-pub(crate) use self::scope::{Arrival, Replayed, Scope, Secret};
+pub(crate) use self::scope::{Replayed, Scope, Secret};
 pub(crate) use self::state::{Action, Event, Outcome};
 pub(crate) use self::tracker::Tracker;
 use crate::clock::Time;

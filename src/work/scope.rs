@@ -5,14 +5,12 @@
 
 use std::cell::RefCell;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
 
 use http::{Extensions, Request};
 use scoped_tls::scoped_thread_local;
 
 use super::{Deadline, Tracker, Work};
 use crate::head::Head;
-use crate::store::Id;
 
 scoped_thread_local!(static CURRENT: Scope);
 
@@ -21,14 +19,6 @@ pub(crate) struct Scope {
     pub(super) work: Work,
     /// Where a layer further in leaves the tracker that it starts. See [`expect_inner`](Self::expect_inner).
     inner: Option<RefCell<Weak<Tracker>>>,
-}
-
-/// What the rate limit has found out, so that the other layers of a stack need not do it again.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Arrival {
-    pub(crate) time: Option<Instant>,
-    /// The digest of the layer's caller.
-    pub(crate) caller: Option<Id>,
 }
 
 /// Rides on a nested request's response that is to be kept secret, in case its parent passes it on.

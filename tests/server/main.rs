@@ -21,6 +21,7 @@ mod plans;
 mod readiness;
 mod replays;
 mod set_up;
+mod sharing;
 mod support;
 mod timeouts;
 mod unbound;

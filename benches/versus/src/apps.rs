@@ -45,8 +45,8 @@ pub const WORKLOADS: &[Workload] = &[
 /// The floor of one of these workloads.
 pub fn floor(workload: &str) -> Option<Side> {
     match workload {
-        "address-limit" => Some(gets(floors::limited_alone(app(), QUOTA))),
-        "app-get" => Some(gets(floors::limited(app(), QUOTA))),
+        "address-limit" => Some(gets(floors::by_address(app(), QUOTA))),
+        "app-get" => Some(gets(floors::limited_by_default(app(), QUOTA))),
         "app-post" => Some(posts(|app| floors::keyed(app, QUOTA))),
         _ => None,
     }

@@ -5,19 +5,21 @@
 
 use std::convert::Infallible;
 use std::hint::black_box;
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
+use axum::extract::ConnectInfo;
 use axum::routing::Route;
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderName, HeaderValue, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Either, Full};
 use pin_project_lite::pin_project;
-use tokio::time::Sleep;
+use tokio::time::{Instant, Sleep};
 use tower::layer::layer_fn;
 use tower::util::{MapFuture, MapRequest, MapResponse};
 use tower::{Service, service_fn};
@@ -27,7 +29,7 @@ use tower_steady::store::{
 use tower_steady::{Quota, Store};
 use twox_hash::XxHash3_128;
 
-use crate::limits::{NESTED, USUAL, VAST, in_turn};
+use crate::limits::{NESTED, USUAL, VAST, from_one_address, in_turn};
 use crate::stacks::hesitant_router;
 use crate::timeouts::LIMIT;
 use crate::timing::{Side, renewed, side};
@@ -39,12 +41,15 @@ use crate::traffic::{
 pub fn of(workload: &str) -> Option<Side> {
     let body = payload(if workload.ends_with("64k") { 64 * 1024 } else { 1024 });
     Some(match workload {
-        "limit-hot" => side(limit([VAST], Prompt), in_turn::<1>, 200),
+        "limit-hot" | "limit-array-key" => side(limit([VAST], Prompt), in_turn::<1>, 200),
         "limit-10k" => side(limit([USUAL], Prompt), in_turn::<10_000>, 200),
         "limit-1m" => side(limit([USUAL], Prompt), in_turn::<1_000_000>, 200),
         "limit-gcra" => side(limit([USUAL.smooth(600)], Prompt), in_turn::<10_000>, 200),
         "limit-nested" => side(limit(NESTED, Prompt), in_turn::<1>, 200),
-        "limit-refused" => side(refusal(Quota::per_minute(1)), in_turn::<1>, 429),
+        "limit-refused" => side(counts(refusal()), in_turn::<1>, 429),
+        "limit-refused-plain" => side(refusal(), in_turn::<1>, 429),
+        "limit-address" => side(decide([VAST], address, Prompt), from_one_address, 200),
+        "limit-three-headers" => side(reset(limit([VAST], Prompt)), in_turn::<1>, 200),
         "timeout-ready" => side(timeout(Prompt), get, 200),
         "timeout-pending" => side(timeout(service_fn(hesitant)), get, 200),
         "retry-first-try" => side(retry(), move |number| outgoing(number, &body), 200),
@@ -120,8 +125,17 @@ fn caller<B>(store: &MemoryStore, request: &Request<B>) -> Id {
     store.digest(&[request.headers()[API_KEY].as_bytes()])
 }
 
-/// The caller's digest, the memory store's decision, and two headers.
-fn limit<R, const N: usize>(quotas: [Quota; N], inner: impl Floor<Body, R>) -> impl Floor<Body, R> {
+fn address(store: &MemoryStore, request: &Request<Body>) -> Id {
+    let ConnectInfo(SocketAddr::V4(peer)) = request.extensions().get().unwrap() else { panic!() };
+    store.digest(&[&peer.ip().octets()])
+}
+
+/// The caller's digest, and the memory store's decision.
+fn decide<R, const N: usize>(
+    quotas: [Quota; N],
+    caller: impl Fn(&MemoryStore, &Request<Body>) -> Id + Clone + Send + Sync + 'static,
+    inner: impl Floor<Body, R>,
+) -> impl Floor<Body, R> {
     let store = MemoryStore::new();
     let look = move |request: &Request<Body>| {
         let (caller, action) = (caller(&store, request), Action::Take(1));
@@ -133,29 +147,47 @@ fn limit<R, const N: usize>(quotas: [Quota; N], inner: impl Floor<Body, R>) -> i
         });
         black_box(&store.charge(&charges));
     };
-    MapResponse::new(Before { inner, look }, |mut response: Response<R>| {
+    Before { inner, look }
+}
+
+/// The two headers that the peers send.
+fn counts<R>(inner: impl Floor<Body, R>) -> impl Floor<Body, R> {
+    MapResponse::new(inner, |mut response: Response<R>| {
         insert!(response, "x-ratelimit-limit", "600");
         insert!(response, "x-ratelimit-remaining", "599");
         response
     })
 }
 
-/// The same, with `Retry-After` and the extension that says why. Its body is empty.
-fn refusal(quota: Quota) -> impl Floor<Body, Body> {
+/// The third header that we send by default.
+fn reset<R>(inner: impl Floor<Body, R>) -> impl Floor<Body, R> {
+    MapResponse::new(inner, |mut response: Response<R>| {
+        insert!(response, "x-ratelimit-reset", "1800000060");
+        response
+    })
+}
+
+fn limit<R, const N: usize>(quotas: [Quota; N], inner: impl Floor<Body, R>) -> impl Floor<Body, R> {
+    counts(decide(quotas, caller, inner))
+}
+
+/// A decision, `Retry-After` and the extension that says why. Its body is empty.
+fn refusal() -> impl Floor<Body, Body> {
     let refuse = MapResponse::new(Prompt, |mut response: Response<Body>| {
         *response.status_mut() = StatusCode::TOO_MANY_REQUESTS;
         response.headers_mut().insert(RETRY_AFTER, const { HeaderValue::from_static("60") });
         response.extensions_mut().insert(Duration::from_mins(1));
         response
     });
-    limit([quota], refuse)
+    decide([Quota::per_minute(1)], caller, refuse)
 }
 
-/// A look for gRPC, bodies that have room for our own, and a tokio timer once the handler waits.
+/// The time of arrival, a look for gRPC, bodies that have room for our own, and a tokio timer once the
+/// handler waits.
 fn timeout<R>(inner: impl Floor<Own<Body>, R>) -> impl Floor<Body, Own<R>> {
     let look = |request: &Request<Body>| _ = black_box(request.headers().get(CONTENT_TYPE));
     let inner = MapRequest::new(inner, |request: Request<Body>| request.map(Either::Left));
-    MapFuture::new(Before { inner, look }, |future| Timed { future, sleep: None })
+    MapFuture::new(Before { inner, look }, |future| Timed { future, due: Instant::now() + LIMIT, sleep: None })
 }
 
 type Own<B> = Either<B, Full<Bytes>>;
@@ -164,6 +196,7 @@ pin_project! {
     struct Timed<F> {
         #[pin]
         future: F,
+        due: Instant,
         #[pin]
         sleep: Option<Sleep>,
     }
@@ -178,7 +211,7 @@ impl<R, F: Future<Output = Result<Response<R>, Infallible>>> Future for Timed<F>
             return Poll::Ready(outcome.map(|response| response.map(Either::Left)));
         }
         if this.sleep.is_none() {
-            this.sleep.set(Some(tokio::time::sleep(LIMIT)));
+            this.sleep.set(Some(tokio::time::sleep_until(*this.due)));
         }
         this.sleep.as_pin_mut().unwrap().poll(cx).map(|()| panic!("the timer fired"))
     }
@@ -239,9 +272,10 @@ where
     })
 }
 
-/// The floor of the rate limit, as a layer in axum.
-pub fn limited_alone(router: Router, quota: Quota) -> Router {
-    router.layer(layer_fn(move |route: Route| limit([quota], route))).with_state(())
+/// The floor of a limit by address with our default headers, as a layer in axum.
+pub fn by_address(router: Router, quota: Quota) -> Router {
+    let layer = layer_fn(move |route: Route| reset(counts(decide([quota], address, route))));
+    router.layer(layer).with_state(())
 }
 
 /// The floors of the rate limit and the timeout, as one layer in axum.
@@ -252,4 +286,9 @@ pub fn limited(router: Router, quota: Quota) -> Router {
 /// The same around that of the keys. Every request must have a key.
 pub fn keyed(router: Router, quota: Quota) -> Router {
     router.layer(layer_fn(move |route: Route| limit([quota], timeout(keys(route))))).with_state(())
+}
+
+/// [`limited`], with our default headers.
+pub fn limited_by_default(router: Router, quota: Quota) -> Router {
+    router.layer(layer_fn(move |route: Route| reset(limit([quota], timeout(route))))).with_state(())
 }

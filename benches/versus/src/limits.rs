@@ -147,12 +147,14 @@ fn nested() -> [Side; 3] {
     ]
 }
 
+pub fn from_one_address(number: u64) -> Request<Body> {
+    let mut request = get(number);
+    request.extensions_mut().insert(ConnectInfo(SocketAddr::from(([203, 0, 113, 7], 4711))));
+    request
+}
+
 fn address() -> [Side; 3] {
-    let request = |number| {
-        let mut request = get(number);
-        request.extensions_mut().insert(ConnectInfo(SocketAddr::from(([203, 0, 113, 7], 4711))));
-        request
-    };
+    let request = from_one_address;
     let peer = GovernorLayer::new(governed(PeerIpKeyExtractor, VAST).finish().unwrap());
     let ours = RateLimitLayer::server(Caller::address())
         .limit(Limit::new("api", VAST))

@@ -28,7 +28,6 @@ pub use self::fingerprint::Fingerprint;
 use self::keys::Keys;
 pub use self::operator::KeyState;
 pub use self::policy::{KeyPolicy, Marker};
-pub(crate) use self::service::Admission;
 pub use self::service::Idempotency;
 use super::IdempotencyLayer;
 use crate::caller::Caller;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::header::{AGE, CONTENT_LENGTH, DATE, RETRY_AFTER};
 use http::request::Parts;
-use http::{HeaderMap, HeaderValue, Response};
+use http::{HeaderMap, HeaderValue, Request, Response};
 use http_body::Frame;
 
 use super::KeyPolicy;
@@ -23,7 +23,7 @@ pub(super) async fn replay<B>(
     policy: &KeyPolicy,
     caller: Id,
     saved: Saved,
-    request: Parts,
+    request: &mut Parts,
 ) -> Result<Response<Body<B>>, Reason> {
     let Some((mut response, mut trailers)) = saved.open() else {
         keys.warn("a stored response cannot be read");
@@ -33,7 +33,8 @@ pub(super) async fn replay<B>(
     let is_watched = request.extensions.get::<Held>().is_some();
     if let Some(rewrite) = &policy.on_replay {
         let stored_len = response.body().len();
-        response = rewrite(response, request).await;
+        response =
+            rewrite(response, std::mem::replace(request, Request::new(()).into_parts().0)).await;
         let len = response.body().len();
         let length = response.headers_mut().get_mut(CONTENT_LENGTH);
         if let Some(length) = length.filter(|_| len != stored_len) {

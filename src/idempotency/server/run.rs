@@ -83,7 +83,7 @@ impl Keyed {
                         &self.policy,
                         self.key.caller,
                         saved,
-                        parts,
+                        &mut parts,
                     )
                     .await
                     {

@@ -13,7 +13,7 @@ use crate::ready::{Deferred, Inner};
 use crate::refusal::{Reason, Refusal, Responder};
 use crate::route::Match;
 use crate::store::{Id, Key};
-use crate::work::{Event, Handler, ResponseFuture, Scope, Served};
+use crate::work::{Arrival, Event, Handler, ResponseFuture, Scope, Served};
 
 /// The service that a server's [`IdempotencyLayer`](crate::IdempotencyLayer) makes.
 ///
@@ -33,15 +33,6 @@ impl<S: Clone> Clone for Idempotency<S> {
 
 /// What serves a request on `S`, whose responses have the body `B`.
 type Started<S, B> = Handler<<S as Service<Request<Body>>>::Future, Served<S, Request<Body>, B>>;
-
-/// What the layers further out in a stack say of a request.
-#[derive(Default)]
-pub(crate) struct Admission {
-    /// The digest of the key's scope, if that has been worked out.
-    pub(crate) caller: Option<Id>,
-    /// With one, the request only gets a stored response, and this refusal if there is none.
-    pub(crate) refusal: Option<Box<(Refusal, Responder)>>,
-}
 
 impl<S, B, ResBody> Service<Request<B>> for Idempotency<S>
 where
@@ -65,7 +56,7 @@ where
         let mut request = request.map(Body::inner);
         let (mut scope, inner) = (Scope::of(&mut request), &mut self.inner);
         let handler =
-            server.serve(route, is_marked, Admission::default(), &mut scope, inner, request);
+            server.serve(route, is_marked, Arrival::default(), &mut scope, inner, request);
         ResponseFuture { handler, scope: Some(scope), timer: (), headers: () }
     }
 }
@@ -104,7 +95,7 @@ impl Server {
         self: &Arc<Self>,
         route: Match,
         is_marked: bool,
-        admission: Admission,
+        arrival: Arrival,
         scope: &mut Scope,
         inner: &mut Deferred<S>,
         request: Request<Body<B>>,
@@ -115,10 +106,10 @@ impl Server {
         ResBody: HttpBody,
     {
         let key = match self.policy_for(route, request.method()) {
-            Some(policy) => self.find_key(policy, admission.caller, &Head::from(&request)),
+            Some(policy) => self.find_key(policy, arrival.caller, &Head::from(&request)),
             None => Ok(None),
         };
-        match (key, admission.refusal) {
+        match (key, arrival.refusal) {
             (Ok(None), None) if !is_marked => pass(scope, inner, request),
             (key, refusal) => self.track(key, is_marked, refusal, scope, inner, request),
         }

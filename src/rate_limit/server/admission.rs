@@ -55,8 +55,7 @@ impl Server {
         }
     }
 
-    /// Makes a charge for each of `limits`, as far as that needs no waiting. Returns the layer's
-    /// caller, if some limit counts that.
+    /// Makes a charge for each of `limits`, as far as that needs no waiting.
     #[inline(always)]
     pub(super) fn charges(
         &self,
@@ -64,7 +63,7 @@ impl Server {
         request: &Head<'_>,
         plan: Option<&Plan>,
         charges: &mut ChargeList,
-    ) -> Result<Option<Id>, Refusal> {
+    ) -> Result<(), Refusal> {
         let mut usual = None;
         for limit in limits {
             let caller = match (&limit.caller, usual) {
@@ -85,7 +84,7 @@ impl Server {
                 _ => charges.push(self.other_charge(limit, request, caller, plan)?),
             }
         }
-        Ok(usual)
+        Ok(())
     }
 
     /// The charge in a limit whose quota varies, or whose caller the request does not name.

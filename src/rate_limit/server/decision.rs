@@ -13,7 +13,7 @@ use super::{ChargeList, Rule, Server};
 use crate::body::{Body, HttpBody};
 use crate::head::Head;
 use crate::ready::Deferred;
-use crate::refusal::{Refusal, Responder};
+use crate::refusal::Refusal;
 use crate::route::Match;
 use crate::store::{Charge, Standings, Store, StoreFuture};
 use crate::work::{Arrival, Handler};
@@ -59,8 +59,7 @@ impl Server {
             let (charges, now) = (&[Charge { caller, ..*charge }], self.counter.shared.time.now());
             let standings = &[memory.charge_one(&charges[0], now)];
             let tally = Tally { limits: slice::from_ref(limit), charges, standings };
-            self.conclude(rule, tally, now, || is_keyed(request), headers)?;
-            return Ok(Arrival { time: Some(now), caller: Some(caller) });
+            return self.conclude(rule, tally, now, || is_keyed(request), headers);
         }
         self.count_all(rule, request, is_keyed, headers)
     }
@@ -80,20 +79,22 @@ impl Server {
             return wait(None, None);
         }
         let mut charges = ChargeList::new();
-        let caller = self.charges(&rule.limits, request, plan.as_ref(), &mut charges);
-        let caller = caller.map_err(Detour::Refuse)?;
+        self.charges(&rule.limits, request, plan.as_ref(), &mut charges).map_err(Detour::Refuse)?;
         if rule.needs_bill(&charges) {
             return wait(Some(charges), None);
         }
         let now = self.counter.shared.time.now();
-        let started = match &self.memory {
-            Some(memory) => StoreFuture::ready(Ok(memory.charge_at(&charges, now))),
-            None => self.counter.start(&charges),
+        let (counted, started);
+        let standings = if let Some(memory) = &self.memory {
+            counted = memory.charge_at(&charges, now);
+            &counted
+        } else {
+            started = self.counter.start(&charges);
+            let Some(standings) = started.peek() else { return wait(Some(charges), Some(started)) };
+            standings
         };
-        let Some(standings) = started.peek() else { return wait(Some(charges), Some(started)) };
         let tally = Tally { limits: &rule.limits, charges: &charges, standings };
-        self.conclude(rule, tally, now, || is_keyed(request), headers)?;
-        Ok(Arrival { time: Some(now), caller })
+        self.conclude(rule, tally, now, || is_keyed(request), headers)
     }
 
     /// Acts on an answer that the store had ready.
@@ -105,7 +106,7 @@ impl Server {
         now: Instant,
         is_keyed: impl FnOnce() -> bool,
         headers: &mut PendingHeaders,
-    ) -> Result<(), Detour> {
+    ) -> Result<Arrival, Detour> {
         let refusal = tally.refusal();
         if refusal.is_some() && tally.objectors().any(spares_replays) && is_keyed() {
             let started = StoreFuture::ready(Ok(tally.standings.into()));
@@ -115,7 +116,7 @@ impl Server {
         self.headers.report(rule, tally, refusal.as_ref(), (time, now), headers);
         refusal.map_or(Ok(()), |refusal| Err(Detour::Refuse(refusal)))?;
         rule.note_admission();
-        Ok(())
+        Ok(Arrival { time: Some(now), caller: tally.caller(), refusal: None })
     }
 
     fn wait(
@@ -139,9 +140,7 @@ impl Server {
         detour: Detour,
         inner: &mut Deferred<S>,
         request: Request<B>,
-        next: impl FnOnce(&mut Deferred<S>, Request<B>, Option<Box<(Refusal, Responder)>>) -> Next
-        + Send
-        + 'static,
+        next: impl FnOnce(&mut Deferred<S>, Request<B>, Arrival) -> Next + Send + 'static,
     ) -> Handler<F, Next::Output>
     where
         S: Clone + Send + 'static,

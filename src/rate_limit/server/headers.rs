@@ -16,7 +16,7 @@ use crate::debug::opaque_debug;
 use crate::quota::Quota;
 use crate::refusal::Refusal;
 use crate::store::Standing;
-use crate::wire::{self, millis_up, seconds_up};
+use crate::wire::{self, millis_up, put_number, seconds_up};
 use crate::work::Watch;
 
 /// Which headers report the quota.
@@ -279,8 +279,8 @@ fn per_limit(text: &mut BytesMut, row: Row<'_>) {
     if row.limit.is_shadow() {
         return text.extend_from_slice(b"\n\n\n");
     }
-    parameter(text, "\n", row.capacity());
-    parameter(text, "\n", row.standing.remaining);
+    put_number(text, "\n", row.capacity());
+    put_number(text, "\n", row.standing.remaining);
     text.extend_from_slice(b"\n");
     if !row.is_in_flight() {
         let refill = Duration::from_millis(millis_up(row.standing.refill));
@@ -291,26 +291,26 @@ fn per_limit(text: &mut BytesMut, row: Row<'_>) {
 /// `RateLimit-Policy` and `RateLimit` (draft-ietf-httpapi-ratelimit-headers), on a line each.
 fn ietf(text: &mut BytesMut, tally: Tally<'_>) {
     items(text, tally, |text, row| {
-        parameter(
+        put_number(
             text,
             ";q=",
             (row.charge.quota.units() + row.standing.granted).min(Quota::MAX_UNITS),
         );
         match row.is_in_flight() {
             true => text.extend_from_slice(b";qu=\"concurrent-requests\""),
-            false => parameter(text, ";w=", seconds_up(row.charge.quota.window())),
+            false => put_number(text, ";w=", seconds_up(row.charge.quota.window())),
         }
     });
     text.extend_from_slice(b"\n");
     items(text, tally, |text, row| {
         let Standing { remaining, wait, reset, .. } = *row.standing;
-        parameter(text, ";r=", remaining.min(Quota::MAX_UNITS));
-        parameter(text, ";a=", remaining.min(Quota::MAX_UNITS));
+        put_number(text, ";r=", remaining.min(Quota::MAX_UNITS));
+        put_number(text, ";a=", remaining.min(Quota::MAX_UNITS));
         if !row.is_in_flight() {
             let is_waiting = ![Duration::ZERO, Duration::MAX].contains(&wait);
             let reset = seconds_up(if is_waiting { wait } else { reset });
-            parameter(text, ";t=", reset);
-            parameter(text, ";w=", reset);
+            put_number(text, ";t=", reset);
+            put_number(text, ";w=", reset);
         }
     });
 }
@@ -323,9 +323,4 @@ fn items(text: &mut BytesMut, tally: Tally<'_>, parameters: impl Fn(&mut BytesMu
         }
         parameters(text, row);
     }
-}
-
-fn parameter(text: &mut BytesMut, name: &str, value: u64) {
-    text.extend_from_slice(name.as_bytes());
-    text.extend_from_slice(itoa::Buffer::new().format(value).as_bytes());
 }

@@ -8,7 +8,7 @@ use crate::observe;
 use crate::rate_limit::Limit;
 use crate::rate_limit::counter::Book;
 use crate::refusal::{Reason, Refusal};
-use crate::store::{Charge, Standing, Standings};
+use crate::store::{Charge, Id, Standing, Standings};
 
 /// A request's charges, and the answer of the store that counted them.
 pub(super) struct Count {
@@ -72,6 +72,12 @@ impl<'a> Tally<'a> {
     #[inline]
     pub(super) fn enforced(self) -> impl Iterator<Item = Row<'a>> {
         self.rows().filter(|row| !row.limit.is_shadow())
+    }
+
+    /// The layer's own caller, if some limit has counted that.
+    #[inline]
+    pub(super) fn caller(self) -> Option<Id> {
+        self.enforced().find(|row| row.limit.caller.is_none()).map(|row| row.charge.caller)
     }
 
     /// The limits that refuse the request.

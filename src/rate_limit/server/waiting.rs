@@ -17,7 +17,7 @@ use crate::rate_limit::holding;
 use crate::ready::Deferred;
 use crate::refusal::{Refusal, Responder};
 use crate::store::{Action, Charge, Standings, StoreFuture};
-use crate::work::{self, Replayed};
+use crate::work::{self, Arrival, Replayed};
 
 /// A limit with a window up to this long holds for replays too. Waiting it out loses no result.
 const SHORT_WINDOW: Duration = Duration::from_mins(1);
@@ -47,7 +47,7 @@ impl Waiting {
         mut self: Box<Self>,
         mut inner: Deferred<S>,
         request: Request<B>,
-        next: impl FnOnce(&mut Deferred<S>, Request<B>, Option<Box<(Refusal, Responder)>>) -> F,
+        next: impl FnOnce(&mut Deferred<S>, Request<B>, Arrival) -> F,
     ) -> F::Output
     where
         F: Future<Output = Result<Response<Body<ResBody>>, E>>,
@@ -64,6 +64,7 @@ impl Waiting {
             }
         };
         let mut headers = server.headers_for(rule, count.tally(rule), refusal.as_ref());
+        let mut arrival = Arrival { caller: count.tally(rule).caller(), ..Arrival::default() };
         let mut response = match (refusal, charges) {
             (Some(refusal), charges) if !may_replay || charges.is_none() => {
                 drop((inner, charges));
@@ -71,7 +72,7 @@ impl Waiting {
             }
             (_, None) => {
                 rule.note_admission();
-                next(&mut inner, request, None).await?
+                next(&mut inner, request, arrival).await?
             }
             (refusal, Some(charges)) => {
                 let for_handler = rule.is_metered.then(|| responder(&request));
@@ -83,8 +84,8 @@ impl Waiting {
                     }
                     charges.bill().set_running(true);
                 }
-                let otherwise = refusal.map(|refusal| Box::new((refusal, responder(&request))));
-                let response = next(&mut inner, request, otherwise).await?;
+                arrival.refusal = refusal.map(|refusal| Box::new((refusal, responder(&request))));
+                let response = next(&mut inner, request, arrival).await?;
                 if may_replay && response.extensions().get::<Replayed>().is_none() {
                     charges.bill().cancel();
                     response

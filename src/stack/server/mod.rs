@@ -16,11 +16,10 @@ use crate::config::ConfigError;
 use crate::debug::opaque_debug;
 use crate::head::Head;
 use crate::idempotency::IdempotencyLayer;
-use crate::idempotency::server::Admission;
 use crate::rate_limit::RateLimitLayer;
 use crate::rate_limit::server::PendingHeaders;
 use crate::ready::{Deferred, Inner};
-use crate::refusal::{Reason, Refusal, Renderer, Responder};
+use crate::refusal::{Reason, Renderer};
 use crate::route::{Index, Match};
 use crate::timeout::{self, server::Timer};
 use crate::work::{Arrival, Background, Handler, ResponseFuture, Served};
@@ -172,12 +171,11 @@ where
         let limiter = &rules.rate_limit.side;
         let is_keyed = |request: &Head<'_>| rules.idempotency.side.has_key(keys, request);
         match limiter.decide(limits, &request, is_keyed, &mut headers) {
-            Ok(arrival) => rules.start(routes, arrival, None, inner, request, headers),
+            Ok(arrival) => rules.start(routes, arrival, inner, request, headers),
             Err(detour) => {
                 let rules = Arc::clone(&rules);
-                let next = move |inner: &mut _, request, refusal| {
-                    let (arrival, headers) = Default::default();
-                    rules.start(routes, arrival, refusal, inner, request, headers)
+                let next = move |inner: &mut _, request, arrival| {
+                    rules.start(routes, arrival, inner, request, PendingHeaders::default())
                 };
                 ResponseFuture::bare(limiter.divert(detour, inner, request, next), headers)
             }
@@ -191,8 +189,7 @@ impl Rules {
     fn start<S, B, ResBody>(
         &self,
         [_, timeout, marked, keys]: [Match; 4],
-        arrival: Arrival,
-        refusal: Option<Box<(Refusal, Responder)>>,
+        mut arrival: Arrival,
         inner: &mut Deferred<S>,
         request: Request<B>,
         headers: PendingHeaders,
@@ -205,15 +202,14 @@ impl Rules {
         let policy = self.timeout.policies.get(timeout);
         let is_marked = self.timeout.marked.get(marked).is_some();
         let arrived = arrival.time.filter(|_| self.shares_clock);
-        let admission =
-            Admission { caller: arrival.caller.filter(|_| self.shares_caller), refusal };
+        arrival.caller = arrival.caller.filter(|_| self.shares_caller);
         self.timeout.serve(
             (policy, is_marked, arrived),
             request.map(Body::inner),
             headers,
             #[inline(always)]
             |scope, request| {
-                self.idempotency.side.serve(keys, false, admission, scope, inner, request)
+                self.idempotency.side.serve(keys, false, arrival, scope, inner, request)
             },
         )
     }
