@@ -41,7 +41,11 @@ pub fn floor(workload: &str) -> Option<Side> {
         ("reqwest" | "hyper", "one-token") => ONE_TOKEN,
         _ => return None,
     };
-    Some(if workload.starts_with("hyper") { service::floor(shape) } else { middleware::floor(shape) })
+    Some(if workload.starts_with("hyper") {
+        service::floor(shape)
+    } else {
+        middleware::floor(shape)
+    })
 }
 
 const fn on_reqwest(name: &'static str, sides: fn() -> [Side; 3]) -> Workload {
@@ -113,7 +117,8 @@ impl Shape {
     }
 
     fn responses(self) -> impl Fn() -> Response<Bytes> + Clone + Send + Sync + 'static {
-        let line = |&(name, value)| (HeaderName::from_static(name), HeaderValue::from_static(value));
+        let line =
+            |&(name, value)| (HeaderName::from_static(name), HeaderValue::from_static(value));
         let headers: HeaderMap = self.headers.iter().map(line).collect();
         let (headers, body) = (&*Box::leak(Box::new(headers)), &*vec![b'0'; self.received].leak());
         move || {

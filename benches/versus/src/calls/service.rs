@@ -29,10 +29,7 @@ pub(super) fn sides(shape: Shape) -> [Side; 3] {
 
 /// A service that can be cloned and sent, with futures that can be too.
 pub(super) trait Client<B, R>:
-    Service<Request<B>, Response = Response<R>, Error = BoxError, Future: Send>
-    + Clone
-    + Send
-    + 'static
+    Service<Request<B>, Response = Response<R>, Error = BoxError, Future: Send> + Clone + Send + 'static
 {
 }
 

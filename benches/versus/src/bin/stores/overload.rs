@@ -1,8 +1,10 @@
 //! A minute of new keys at twice the capacity of a store that is 5 ms away.
 //!
-//! Capacity is the rate with enough requests in flight to fill every batch. The flood comes from 100
-//! callers and does not wait for answers, while one more caller sends a request every 50 ms,
-//! which is within its even part of any of the stores.
+//! Capacity is the best second with enough requests in flight to fill every batch. The flood comes
+//! from 100 callers and does not wait for answers. It grows if any second of it serves more than
+//! that capacity. One more caller asks for three quarters of an even part of what the last
+//! second served.
+//! `FLOOD_SECONDS` shortens the minute.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -23,7 +25,7 @@ use crate::rows::{Requests, next_number, run};
 use crate::servers::{Server, pin, pool, redis_url};
 
 const LATENCY: Duration = Duration::from_millis(5);
-const FLOOD_TIME: Duration = Duration::from_mins(1);
+const SECOND: Duration = Duration::from_secs(1);
 const FLOODERS: u64 = 100;
 const FLOOD: Requests = |number| app::post(number % FLOODERS, number);
 
@@ -83,6 +85,16 @@ impl Tally {
     }
 }
 
+async fn capacity(router: &Router) -> f64 {
+    let mut best = 0.0f64;
+    for _ in 0..4 {
+        let start = Instant::now();
+        best =
+            best.max(run(router, FLOOD, 1024, SECOND).await as f64 / start.elapsed().as_secs_f64());
+    }
+    best
+}
+
 /// `keys` counts what the store holds, of which `other_keys` are no records.
 async fn row(
     table: &mut Table,
@@ -92,37 +104,42 @@ async fn row(
     other_keys: u64,
 ) {
     RUNS.store(0, Relaxed);
-    let capacity = async || {
-        let start = Instant::now();
-        run(&router, FLOOD, 1024, Duration::from_secs(3)).await as f64
-            / start.elapsed().as_secs_f64()
-    };
-    run(&router, FLOOD, 1024, Duration::from_secs(1)).await;
-    let before = capacity().await;
+    let flood_time = SECOND * std::env::var("FLOOD_SECONDS").map_or(60, |it| it.parse().unwrap());
+    let before = capacity(&router).await;
 
     let (flood, other) = (Arc::new(Tally::default()), Arc::new(Tally::default()));
-    let (start, mut tasks, mut sent, mut others_sent) = (Instant::now(), JoinSet::new(), 0.0, 0.0);
+    let served = || (flood.served.load(Relaxed) + other.served.load(Relaxed)) as f64;
+    let (start, mut tasks, mut sent, mut others_due) = (Instant::now(), JoinSet::new(), 0.0, 0.0);
+    let (mut best, mut latest, mut second, mut since) = (before, before, (start, 0.0), start);
     while let elapsed = start.elapsed()
-        && elapsed < FLOOD_TIME
+        && elapsed < flood_time
     {
-        while sent < elapsed.as_secs_f64() * before * 2.0 {
+        if second.0.elapsed() >= SECOND {
+            latest = (served() - second.1) / second.0.elapsed().as_secs_f64();
+            best = best.max(latest);
+            second = (Instant::now(), served());
+        }
+        let step = std::mem::replace(&mut since, Instant::now()).elapsed().as_secs_f64();
+        // After a rise it makes up for the seconds before, at no more than half its rate again.
+        let due = (elapsed.as_secs_f64() * best * 2.0).min(sent + step * best * 3.0);
+        others_due += step * latest / (FLOODERS + 1) as f64 * 0.75;
+        while sent < due {
             tasks.spawn(flood.clone().send(router.clone(), FLOOD(next_number())));
             sent += 1.0;
         }
-        while others_sent < elapsed.as_secs_f64() * 20.0 {
+        while others_due >= 1.0 {
             tasks.spawn(other.clone().send(router.clone(), app::post(FLOODERS, next_number())));
-            others_sent += 1.0;
+            others_due -= 1.0;
         }
         while let Some(result) = tasks.try_join_next() {
             result.unwrap();
         }
         sleep(Duration::from_millis(1)).await;
     }
-    let goodput =
-        (flood.served.load(Relaxed) + other.served.load(Relaxed)) as f64 / FLOOD_TIME.as_secs_f64();
+    let [offered, goodput] = [sent, served()].map(|count| count / flood_time.as_secs_f64());
     tasks.join_all().await;
     // A store with a million more records may be slower.
-    let after = capacity().await;
+    let after = capacity(&router).await;
 
     let mean_ms = |micros: &AtomicU64, count: &AtomicU64| {
         hundredths(micros.load(Relaxed) as f64 / count.load(Relaxed).max(1) as f64 / 1000.0)
@@ -131,8 +148,11 @@ async fn row(
         ("store", name.into()),
         ("capacity_before", whole(before)),
         ("capacity_after", whole(after)),
+        ("best_second", whole(best)),
+        ("offered", whole(offered)),
+        ("times_capacity", hundredths(offered / before.max(after))),
         ("goodput", whole(goodput)),
-        ("of_the_higher", hundredths(goodput / before.max(after))),
+        ("of_capacity", hundredths(goodput / before.max(after))),
         ("served_ms", mean_ms(&flood.served_micros, &flood.served)),
         ("refused_ms", mean_ms(&flood.refused_micros, &flood.refused)),
         (

@@ -10,7 +10,7 @@ use axum::middleware::{Next, from_fn};
 use axum::response::Response;
 use idempotent::store::valkey::ValkeyStore;
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
-use sqlx::{Executor, PgPool};
+use sqlx::{Executor, PgPool, SqlitePool};
 use twox_hash::XxHash3_128;
 use versus::limits::text_key;
 use versus::traffic::{API_KEY, IDEMPOTENCY_KEY};
@@ -102,10 +102,14 @@ pub async fn postgres_keys(pool: PgPool) -> Router {
     two_statements!(pool)
 }
 
-/// On one connection, so that no writer sleeps while it waits for the lock.
-pub async fn sqlite_keys(path: std::path::PathBuf) -> Router {
+/// One connection, so that no writer sleeps while it waits for the lock.
+pub async fn sqlite_pool(path: std::path::PathBuf) -> SqlitePool {
     let options = SqliteConnectOptions::new().filename(path).create_if_missing(true);
     let options = options.journal_mode(SqliteJournalMode::Wal).synchronous(SqliteSynchronous::Full);
     let pool = SqlitePoolOptions::new().max_connections(1).test_before_acquire(false);
-    two_statements!(pool.connect_with(options).await.unwrap())
+    pool.connect_with(options).await.unwrap()
+}
+
+pub async fn sqlite_keys(path: std::path::PathBuf) -> Router {
+    two_statements!(sqlite_pool(path).await)
 }

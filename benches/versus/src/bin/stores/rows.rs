@@ -1,4 +1,4 @@
-//! Requests a second with 64 in flight, in interleaved rounds of the peer and ours.
+//! Requests a second with 64 in flight, in interleaved rounds of the peer, ours and any floor.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -16,10 +16,10 @@ use versus::table::{Table, hundredths, whole};
 use versus::timing::{is_wanted, median, send};
 
 use crate::app::{self, CALLERS, keyed};
-use crate::peers;
 use crate::servers::{Server, busy_seconds, pin, pool, redis_url};
+use crate::{floors, peers};
 
-const IN_FLIGHT: usize = 64;
+pub const IN_FLIGHT: usize = 64;
 const ROUNDS: usize = 5;
 const ROUND: Duration = Duration::from_millis(600);
 /// Each round first runs this long untimed. It is also the sliding window, which is then full, so
@@ -38,10 +38,11 @@ pub async fn report(table: &mut Table) {
     pin("0");
     for (name, requests) in [("redis-key-first", FIRST), ("redis-key-replay", REPLAY)] {
         if is_wanted(name) {
-            let [theirs, ours] = [Server::redis(), Server::redis()];
+            let [theirs, ours, bare] = [(); 3].map(|()| Server::redis());
+            let floor = floors::redis(redis_url(bare.port)).await;
             let peer = peers::idempotent(redis_url(theirs.port)).await;
             let store = RedisStore::connect(redis_url(ours.port)).await.unwrap();
-            row(table, name, "idempotent", [peer, keyed(store)], requests).await;
+            row(table, name, "idempotent", &[peer, keyed(store), floor], requests).await;
         }
     }
     if let name = "redis-limit-steady"
@@ -51,7 +52,7 @@ pub async fn report(table: &mut Table) {
         let peer = peers::sorted_set(redis_url(theirs.port), UNITS, LEAD_IN).await;
         let store = RedisStore::connect(redis_url(ours.port)).await.unwrap();
         let ours = limited(store, Quota::new(UNITS, LEAD_IN));
-        row(table, name, "a sorted-set script", [peer, ours], GET).await;
+        row(table, name, "a sorted-set script", &[peer, ours], GET).await;
     }
     if let name = "postgres-key-first"
         && is_wanted(name)
@@ -59,7 +60,7 @@ pub async fn report(table: &mut Table) {
         let server = Server::postgres();
         let peer = peers::postgres_keys(pool(server.port).await).await;
         let store = PostgresStore::connect(pool(server.port).await).await.unwrap();
-        row(table, name, "two statements", [peer, keyed(store)], FIRST).await;
+        row(table, name, "two statements", &[peer, keyed(store)], FIRST).await;
     }
     if let name = "postgres-limit"
         && is_wanted(name)
@@ -68,7 +69,7 @@ pub async fn report(table: &mut Table) {
         let peer = peers::upsert(pool(server.port).await, UNITS).await;
         let store = PostgresStore::connect(pool(server.port).await).await.unwrap();
         let ours = limited(store, Quota::per_minute(UNITS).fixed());
-        row(table, name, "one upsert", [peer, ours], GET).await;
+        row(table, name, "one upsert", &[peer, ours], GET).await;
     }
     if let name = "sqlite-key-first"
         && is_wanted(name)
@@ -78,8 +79,9 @@ pub async fn report(table: &mut Table) {
         let folder = tempfile::tempdir().unwrap();
         let peer = peers::sqlite_keys(folder.path().join("peer.db")).await;
         let store = SqliteStore::open(folder.path().join("steady.db")).await.unwrap();
+        let floor = floors::sqlite(folder.path().join("floor.db")).await;
         pin("0");
-        row(table, name, "two statements", [peer, keyed(store)], FIRST).await;
+        row(table, name, "two statements", &[peer, keyed(store), floor], FIRST).await;
     }
 }
 
@@ -90,9 +92,13 @@ fn limited(store: impl Store, quota: Quota) -> Router {
     app::ready(app::router().layer(layer.build().unwrap()))
 }
 
-async fn row(table: &mut Table, name: &str, peer: &str, sides: [Router; 2], requests: Requests) {
-    let mut rounds = [Vec::new(), Vec::new()];
-    for side in (0..2 * ROUNDS).map(|turn| turn.div_ceil(2) % 2) {
+/// `sides` are the peer, ours, and perhaps a floor.
+async fn row(table: &mut Table, name: &str, peer: &str, sides: &[Router], requests: Requests) {
+    let mut rounds = vec![Vec::new(); sides.len()];
+    // Each round begins with another side.
+    for side in
+        (0..ROUNDS).flat_map(|round| (round..round + sides.len()).map(|it| it % sides.len()))
+    {
         run(&sides[side], requests, IN_FLIGHT, LEAD_IN).await;
         let (before, start) = (busy_seconds(), Instant::now());
         let count = run(&sides[side], requests, IN_FLIGHT, ROUND).await as f64;
@@ -100,18 +106,23 @@ async fn row(table: &mut Table, name: &str, peer: &str, sides: [Router; 2], requ
         let [app, store] = [0, 1].map(|core| (after[core] - before[core]) * 1e6 / count);
         rounds[side].push([rate, app, store]);
     }
-    let [theirs, ours] =
-        rounds.map(|rounds| [0, 1, 2].map(|at| median(rounds.iter().map(|it| it[at]))));
+    let medians =
+        |rounds: &Vec<[f64; 3]>| [0, 1, 2].map(|at| median(rounds.iter().map(|it| it[at])));
+    let (theirs, ours, floor) =
+        (medians(&rounds[0]), medians(&rounds[1]), rounds.get(2).map(medians));
     table.row(&[
         ("workload", name.into()),
         ("peer_per_s", whole(theirs[0])),
         ("our_per_s", whole(ours[0])),
         ("ratio", hundredths(ours[0] / theirs[0])),
+        ("floor_ratio", floor.map(|floor| hundredths(floor[0] / theirs[0])).into()),
         // What a request takes of each core.
         ("peer_app_us", hundredths(theirs[1])),
         ("peer_store_us", hundredths(theirs[2])),
         ("our_app_us", hundredths(ours[1])),
         ("our_store_us", hundredths(ours[2])),
+        ("floor_app_us", floor.map(|floor| hundredths(floor[1])).into()),
+        ("floor_store_us", floor.map(|floor| hundredths(floor[2])).into()),
         ("peer", peer.into()),
     ]);
 }
