@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use tower_steady::store::{Action, PostgresStore, RedisStore};
+use tower_steady::store::{Action, Charge, PostgresStore, RedisStore};
 use tower_steady::{Limit, Quota, Reason, Store};
 
 use crate::app::{App, stack};
@@ -147,7 +147,9 @@ async fn a_killed_store_comes_back(mut rig: Rig) {
 }
 
 async fn a_lost_reply_counts_once(rig: Rig) {
-    let ([on_charge, on_claim, on_finish], charge, claim) = (rig.marks, charge(), claim());
+    let ([on_charge, on_claim, on_finish], claim) = (rig.marks, claim());
+    // PostgreSQL answers for a shorter quota before its write is confirmed.
+    let charge = Charge { quota: Quota::per_day(100), ..charge() };
     act(&rig.store, charge, Action::Take(1)).await;
     rig.proxy.cut(Lose::Reply, on_charge);
     assert!(rig.store.charge(&[charge]).await.is_err());

@@ -207,3 +207,39 @@ async fn a_lone_key_takes_two_round_trips() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_lone_limit_is_answered_after_one_round_trip_and_read_only_once_it_is_written() {
+    let postgres = Postgres::start().await;
+    let (store, other, charge) = (postgres.store().await, postgres.store().await, charge());
+    // The write cannot end for as long as this lock is held.
+    let gate = "CREATE FUNCTION gate() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN PERFORM pg_advisory_xact_lock(1); RETURN NULL; END';
+        CREATE TRIGGER gate AFTER UPDATE ON tower_steady_windows FOR EACH ROW EXECUTE FUNCTION gate()";
+    postgres.ask(gate).await;
+    let mut closed = store.pool().begin().await.unwrap();
+    closed.execute("SELECT pg_advisory_xact_lock(1)").await.unwrap();
+    assert_eq!(act(&store, charge, Action::Take(1)).await.remaining, 99);
+
+    let (next, ()) = tokio::join!(act(&other, charge, Action::Take(1)), async {
+        let waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted";
+        eventually("both wait", async || postgres.ask(waiting).await == ["2"]).await;
+        closed.commit().await.unwrap();
+    });
+    assert_eq!(next.remaining, 98);
+}
+
+#[tokio::test]
+async fn once_a_count_cannot_be_written_no_more_is_admitted_on_trust() {
+    let postgres = Postgres::start().await;
+    let (store, charge) = (postgres.store().await, charge());
+    postgres
+        .ask("ALTER TABLE tower_steady_windows ADD CONSTRAINT jam CHECK (expires = 'epoch')")
+        .await;
+    _ = store.charge(&[charge]).await;
+    for _ in 0..3 {
+        assert!(store.charge(&[charge]).await.is_err());
+    }
+    postgres.ask("ALTER TABLE tower_steady_windows DROP CONSTRAINT jam").await;
+    assert_eq!(act(&store, charge, Action::Take(1)).await.remaining, 99);
+}

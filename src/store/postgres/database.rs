@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use sqlx::postgres::PgPoolOptions;
-use sqlx::{Connection as _, Executor, PgConnection, PgPool, Row};
+use sqlx::{AssertSqlSafe, Connection as _, Executor, PgConnection, PgPool, Row};
 use tokio::time::{Instant, timeout};
 
 use crate::store::StoreError;
@@ -42,6 +42,13 @@ pub(super) fn failed(error: sqlx::Error) -> StoreError {
         return StoreError::full();
     }
     StoreError::new(error)
+}
+
+async fn within<T>(
+    time: Duration,
+    query: impl Future<Output = sqlx::Result<T>>,
+) -> sqlx::Result<T> {
+    timeout(time, query).await.map_err(std::io::Error::from)?
 }
 
 /// Whether the server is this connection's alone, rather than lent by a pooler for each transaction.
@@ -102,21 +109,33 @@ impl Database {
     }
 
     /// Runs `exchange`, which moves responses of `bytes` in all, and keeps the connection if it succeeds.
+    pub(super) async fn run<T>(
+        &self,
+        connection: Connection,
+        bytes: usize,
+        exchange: &impl Exchange<Output = T>,
+    ) -> Result<T, StoreError> {
+        let (output, connection) = self.start(connection, bytes, exchange).await?;
+        self.keep(connection);
+        Ok(output)
+    }
+
+    /// Like [`run`](Self::run), for an exchange that leaves its transaction open.
     ///
     /// It is run again only if it cannot have taken effect: after a deadlock, or if it failed without
     /// waiting, because the server had hung up while the connection was idle.
-    pub(super) async fn run<T>(
+    pub(super) async fn start<T>(
         &self,
         mut connection: Connection,
         bytes: usize,
         exchange: &impl Exchange<Output = T>,
-    ) -> Result<T, StoreError> {
+    ) -> Result<(T, Connection), StoreError> {
         const DEADLOCK: &str = "40P01";
         let (patience, mut repeats) = (transfer_time(bytes), 0..2);
         loop {
             let mut has_waited = false;
             let result = {
-                let mut running = pin!(timeout(patience, exchange.run(&mut connection)));
+                let mut running = pin!(within(patience, exchange.run(&mut connection)));
                 poll_fn(|cx| {
                     let poll = running.as_mut().poll(cx);
                     has_waited |= matches!(poll, Poll::Pending);
@@ -125,12 +144,8 @@ impl Database {
                 .await
             };
             let error = match result {
-                Ok(Ok(output)) => {
-                    self.idle.lock().push(Connection { idle_since: Instant::now(), ..connection });
-                    return Ok(output);
-                }
-                Ok(Err(error)) => error,
-                Err(_) => std::io::Error::from(std::io::ErrorKind::TimedOut).into(),
+                Ok(output) => return Ok((output, connection)),
+                Err(error) => error,
             };
             // Whatever ended this one has probably ended the others.
             drop((connection, std::mem::take(&mut *self.idle.lock())));
@@ -140,6 +155,23 @@ impl Database {
             }
             connection = self.connection().await?;
         }
+    }
+
+    /// Ends the transaction that [`start`](Self::start) left open, with `statements`.
+    pub(super) async fn end(
+        &self,
+        mut connection: Connection,
+        statements: String,
+    ) -> Result<(), StoreError> {
+        within(PATIENCE, connection.raw.execute(AssertSqlSafe(statements)))
+            .await
+            .map_err(failed)?;
+        self.keep(connection);
+        Ok(())
+    }
+
+    fn keep(&self, connection: Connection) {
+        self.idle.lock().push(Connection { idle_since: Instant::now(), ..connection });
     }
 
     /// Applies the schema unless it is there, in which case it needs no right to.
@@ -174,7 +206,7 @@ impl Database {
             )),
             _ => StoreError::unsent(error),
         })?;
-        self.idle.lock().push(connection);
+        self.keep(connection);
         Ok(())
     }
 }
@@ -191,7 +223,7 @@ const FIND_SCHEMA: &str = "
             AND nspname <> current_schema() AND relnamespace NOT IN (TABLE current)
     )";
 
-/// One transaction, which can be run again if it was rolled back.
+/// A transaction or its beginning, which can be run again if it was rolled back.
 pub(super) trait Exchange: Sync {
     type Output;
 

@@ -28,7 +28,7 @@ use crate::work::CommitError;
 /// its effects. Expired rows are swept in small batches while the store is in use. The tables are in
 /// the first schema of the `search_path`.
 ///
-/// The store opens up to nine connections of its own as it needs them, and its clones share them.
+/// The store opens up to ten connections of its own as it needs them, and its clones share them.
 ///
 /// ```no_run
 /// use tower_steady::store::PostgresStore;
@@ -65,7 +65,8 @@ impl PostgresStoreBuilder {
         let share = Share::new(self.max_caller_bytes).map_err(StoreError::unsent)?;
         let database = Arc::new(Database::new(self.pool));
         database.migrate().await?;
-        Ok(PostgresStore(Batcher::new(Tables { database, share, sweeper: Sweeper::new() })))
+        let (windows, sweeper) = (windows::Writer::default(), Sweeper::new());
+        Ok(PostgresStore(Batcher::new(Tables { database, windows, share, sweeper })))
     }
 }
 
@@ -162,6 +163,7 @@ impl PostgresStore {
 
 struct Tables {
     database: Arc<Database>,
+    windows: windows::Writer,
     share: Share,
     sweeper: Sweeper,
 }
@@ -202,7 +204,7 @@ impl Backend for Tables {
     }
 
     async fn decide(&self, connection: Connection, batch: &[Decision]) -> Answers<Standings> {
-        self.database.run(connection, 0, &batch).await
+        self.windows.decide(self.database.clone(), connection, batch).await
     }
 
     async fn apply(&self, connection: Connection, batch: &[RecordOp]) -> Answers<Outcome> {
