@@ -123,6 +123,8 @@ async fn a_server_that_evicts_is_refused_for_keys() {
     assert_eq!(store.claim(&claim()).await.unwrap_err().to_string(), error);
     redis.tell("HIDDEN SET maxmemory-policy noeviction").await;
     assert_eq!(store.claim(&claim()).await.unwrap(), None);
+    redis.tell("HIDDEN SET maxmemory-policy allkeys-lru").await;
+    eventually("the change is noticed", async || store.claim(&claim()).await.is_err()).await;
 }
 
 #[tokio::test]
@@ -220,4 +222,28 @@ async fn a_server_that_hides_its_eviction_policy_is_not_trusted_unasked() {
     }
     let evicting = Redis::start("maxmemory-policy allkeys-lru").await;
     assert!(RedisStore::builder(evicting.url()).assume_no_eviction().connect().await.is_err());
+}
+
+#[tokio::test]
+async fn a_lone_request_takes_one_round_trip_for_its_limits_and_two_for_a_new_key() {
+    let redis = Redis::start("").await;
+    let proxy = Proxy::to(redis.port).await;
+    let store = RedisStore::connect(("127.0.0.1", proxy.port)).await.unwrap();
+    let limits = || [charge(), Charge { quota: Quota::per_day(9).fixed(), ..charge() }];
+    // The first of each also opens a connection or sends a script.
+    store.charge(&limits()).await.unwrap();
+    store.claim(&claim()).await.unwrap();
+    let (claim, sent) = (claim(), proxy.requests());
+    store.charge(&limits()).await.unwrap();
+    assert_eq!(proxy.requests() - sent, 1);
+    store.claim(&claim).await.unwrap();
+    store.update(&claim, &Change::Finish(saved(900))).await.unwrap();
+    assert_eq!(proxy.requests() - sent, 3);
+}
+
+#[tokio::test]
+async fn a_server_that_a_restart_would_empty_of_keys_is_warned_of() {
+    let (redis, log) = (Redis::start("").await, logged());
+    redis.store().await;
+    assert!(log().contains("`appendonly yes`"));
 }

@@ -214,6 +214,32 @@ async fn all_four_stores_give_the_same_answers() {
     }
 }
 
+#[tokio::test]
+async fn a_success_lifts_its_lockout_after_an_old_failure_has_left() {
+    let (redis, postgres) = (Redis::start("").await, Postgres::start().await);
+    let folder = Folder::new();
+    let (sqlite, redis) = (Timed::sqlite(&folder).await, Timed::redis(&redis).await);
+    let mut stores = [Timed::memory(), sqlite, redis, Timed::postgres(&postgres).await];
+    // In Redis these are logs of one part, of two, and of more.
+    for units in [3, 20, 32, 33, 34, 65, 66, 79, 110] {
+        let quota = Quota::per_minute(units).lockout(Duration::from_hours(1));
+        let charge = Charge { quota, ..charge() };
+        let mut step = async |pause, action| {
+            agree(&mut stores, pause, units, async |it| act(&it.store, charge, action).await).await
+        };
+        step(0, Action::Take(1)).await;
+        for failure in 2..units {
+            step(if failure == 2 { 30_000_000 } else { 1000 }, Action::Take(1)).await;
+        }
+        // The first failure has left by now.
+        step(31_000_000, Action::Take(1)).await;
+        let stamp = step(1, Action::Take(1)).await.stamp;
+        assert!(step(0, Action::Check(1)).await.wait == Duration::from_hours(1));
+        let lifted = step(0, Action::Refund { cost: 1, stamp }).await;
+        assert_eq!((lifted.used, lifted.remaining), (units - 1, 1));
+    }
+}
+
 /// The scripts do their own arithmetic, so they get more seeds. In a cluster the two callers of a
 /// request are in different slots.
 #[tokio::test]

@@ -216,3 +216,42 @@ async fn a_tls_cluster_may_redirect_to_addresses_that_its_certificate_does_not_n
     }
     assert!(nodes[1].ask::<u32>("DBSIZE").await > 0);
 }
+
+/// Two nodes, and a charge for a caller on each.
+async fn two_shards() -> (Vec<Redis>, RedisStore, [Charge; 2]) {
+    let nodes = Redis::cluster(2).await;
+    let mut charges = [None; 2];
+    while charges.contains(&None) {
+        let charge = charge();
+        let slot: usize =
+            nodes[0].ask(&format!("CLUSTER KEYSLOT {:02x}", charge.caller.0 >> 120)).await;
+        charges[slot / 8192] = Some(charge);
+    }
+    let store = nodes[0].store().await;
+    (nodes, store, charges.map(Option::unwrap))
+}
+
+#[tokio::test]
+async fn a_request_that_cannot_reach_its_second_shard_is_not_counted_on_the_first() {
+    let (mut nodes, store, charges) = two_shards().await;
+    nodes[1].kill();
+    assert!(store.charge(&charges).await.unwrap_err().is_unsent());
+    assert_eq!(act(&store, charges[0], Action::Spend(0)).await.used, 0);
+}
+
+#[tokio::test]
+async fn a_request_that_is_dropped_between_two_shards_still_gets_its_refund() {
+    let (nodes, store, charges) = two_shards().await;
+    act(&store, charges[1], Action::Take(100)).await;
+    let has_used = async |units| {
+        let used = async || act(&store, charges[0], Action::Spend(0)).await.used == units;
+        eventually(&format!("the first shard counts {units}"), used).await;
+    };
+    nodes[1].tell("CLIENT PAUSE 60000 WRITE").await;
+    tokio::select! {
+        answer = store.charge(&charges) => panic!("a paused shard answered: {answer:?}"),
+        () = has_used(1) => {}
+    }
+    nodes[1].tell("CLIENT UNPAUSE").await;
+    has_used(0).await;
+}

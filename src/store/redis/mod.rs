@@ -4,15 +4,18 @@ mod node;
 mod records;
 mod sentinel;
 mod servers;
+mod slots;
 mod windows;
 
 use std::collections::BTreeMap;
 
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 use redis::IntoConnectionInfo;
 use redis::sentinel::SentinelClient;
 
 use self::node::Address;
+use self::records::Reading;
 use self::sentinel::Sentinel;
 use self::servers::Servers;
 use super::batch::{
@@ -57,6 +60,7 @@ struct Keyspace {
     share: Share,
     is_share_default: bool,
     trusts_policy: bool,
+    reading: Mutex<Option<Reading>>,
     filling: Warning,
 }
 
@@ -192,9 +196,10 @@ impl RedisStoreBuilder {
         if !servers.discover(&prefix).await? && has_nodes {
             return wrong("node", "is for a cluster, and this server is not part of one");
         }
-        let (is_share_default, filling) = (max_caller_bytes.is_none(), Warning::default());
+        let (is_share_default, (reading, filling)) =
+            (max_caller_bytes.is_none(), Default::default());
         let keyspace =
-            Keyspace { servers, prefix, share, is_share_default, trusts_policy, filling };
+            Keyspace { servers, prefix, share, is_share_default, trusts_policy, reading, filling };
         if !is_limits_only {
             keyspace.check().await?;
         }
@@ -279,10 +284,7 @@ impl Store for RedisStore {
     fn charge(&self, charges: &[Charge]) -> StoreFuture<Standings> {
         let is_apart = |pair: &[Charge]| tag(pair[0].caller) != tag(pair[1].caller);
         if self.0.backend().servers.is_sharded() && charges.windows(2).any(is_apart) {
-            let (batcher, charges) = (self.0.clone(), charges.to_vec());
-            return StoreFuture::queued(|ticket| async move {
-                windows::charge_apart(&batcher, &charges, ticket).await
-            });
+            return slots::charge(self.0.clone(), charges);
         }
         self.0.charge(charges)
     }

@@ -10,6 +10,7 @@ use std::time::Duration;
 use bytes::{Buf, BufMut, Bytes};
 use hashbrown::HashTable;
 use redis::{Cmd, Value};
+use tokio::time::Instant;
 
 use super::servers::{Script, Target};
 use super::{Keyspace, Tag, hex, tag};
@@ -37,11 +38,35 @@ struct Status {
     policy: String,
 }
 
+/// A server that was found not to evict, and to be far from full.
+#[derive(Clone, Copy)]
+pub(super) struct Reading {
+    place: usize,
+    taken: Instant,
+    max_share: i64,
+}
+
+/// For this long batches go by a [`Reading`]. `INFO` takes as long as several requests do.
+const READING_LASTS: Duration = Duration::from_millis(10);
+
 impl Keyspace {
-    /// Fails if the server may evict keys.
+    /// Fails if the server may evict keys, and warns if a restart would lose them.
     pub(super) async fn check(&self) -> Result<(), StoreError> {
-        let Status { policy, .. } = self.run(0, Traffic::Records, &[], &[]).await?.0;
-        if policy == "noeviction" { Ok(()) } else { Err(evicts(&policy)) }
+        let Status { policy, .. } = self.run(0, Traffic::Records, &[], &[], None).await?.0;
+        if policy != "noeviction" {
+            return Err(evicts(&policy));
+        }
+        let target = Target { tag: 0, traffic: Traffic::Records, bytes: 0 };
+        let info = self.servers.send(target, redis::cmd("INFO").arg("persistence")).await;
+        let info = info.ok().and_then(|info| redis::from_redis_value::<String>(info).ok());
+        if info.is_some_and(|info| info.contains("aof_enabled:0")) {
+            tracing::warn!(
+                target: "tower_steady",
+                "if Redis restarts it forgets the idempotency keys since its last snapshot, and their \
+                 requests can run again; set `appendonly yes`"
+            );
+        }
+        Ok(())
     }
 
     /// `kind` is `r` for a record, `b` for its large response, and `u` for one on its way there.
@@ -73,10 +98,17 @@ impl Keyspace {
                 *size = Box::pin(self.upload(&claim.key, claim.token, saved)).await?;
             }
         }
-        let (status, replies) = self.run(tag, traffic, batch, &staged).await?;
+        let (place, taken) = (self.servers.place(tag), Instant::now());
+        let reading = self.reading.lock().filter(|last| {
+            traffic == Traffic::Records && last.place == place && taken < last.taken + READING_LASTS
+        });
+        let (status, replies) = self.run(tag, traffic, batch, &staged, reading).await?;
         if status.percent_full as f64 >= WARN_FROM * 100.0 {
             let message = "Redis holds over 60% of its `maxmemory`, and refuses new keys from 87%";
             self.filling.raise(&Time::default(), message);
+            *self.reading.lock() = None;
+        } else if reading.is_none() && status.policy == "noeviction" {
+            *self.reading.lock() = Some(Reading { place, taken, max_share: status.max_share });
         }
         Ok(batch
             .iter()
@@ -136,6 +168,7 @@ impl Keyspace {
         traffic: Traffic,
         batch: &[&RecordOp],
         staged: &[u32],
+        reading: Option<Reading>,
     ) -> Result<(Status, impl Iterator<Item = Value> + use<>), StoreError> {
         let (keys, key_numbers) =
             distinct(batch.iter().map(|operation| *operation.key()), |key| key.id);
@@ -143,8 +176,13 @@ impl Keyspace {
             distinct(batch.iter().map(|it| it.key().caller), |caller| *caller);
         let mut packed = Vec::with_capacity(12 + batch.len() * 47);
         packed.extend([batch.len(), keys.len(), callers.len()].map(|count| count as u8));
-        packed.put_f64(self.share.max as f64 * if self.is_share_default { -1.0 } else { 1.0 });
-        packed.put_u8(self.trusts_policy.into());
+        let (max_share, trust) = match reading {
+            Some(reading) => (reading.max_share as f64, 2),
+            None if self.is_share_default => (-(self.share.max as f64), self.trusts_policy.into()),
+            None => (self.share.max as f64, self.trusts_policy.into()),
+        };
+        packed.put_f64(max_share);
+        packed.put_u8(trust);
         let mut apart = Vec::new();
         for (at, (operation, size)) in batch.iter().zip(staged).enumerate() {
             packed.extend([key_numbers[at], caller_numbers[at]]);
@@ -178,6 +216,7 @@ impl Keyspace {
                     continue;
                 };
                 scratch.clear();
+                scratch.put_bytes(0, STATE_SIZE);
                 if let Some(saved) = saved.as_ref().filter(|saved| saved.size() <= LARGE) {
                     scratch.put_u8(INLINE);
                     scratch.put_u32(saved.head.len() as u32);

@@ -225,6 +225,11 @@ impl Servers {
                 (Some("OOM" | "TRYAGAIN" | "READONLY" | "LOADING" | "BUSY"), _) => {
                     StoreError::unsent(error)
                 }
+                // The slot's owner is gone, and nobody has taken its place yet.
+                (Some("MOVED" | "ASK" | "CLUSTERDOWN"), _) => {
+                    self.give_up(place, &link);
+                    StoreError::unsent(error)
+                }
                 _ => {
                     self.give_up(place, &link);
                     StoreError::new(error)

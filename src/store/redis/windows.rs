@@ -1,7 +1,7 @@
 //! Rate-limit windows in Redis: the other side of `windows.lua`.
 
 use std::io::Write;
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use bytes::{Buf, BufMut};
@@ -9,72 +9,14 @@ use hashbrown::HashTable;
 use smallvec::{SmallVec, smallvec};
 
 use super::servers::{Script, Target};
-use super::{Keyspace, Tag, tag};
+use super::{Keyspace, Tag};
 use crate::clock::Time;
 use crate::quota::{Action, Algorithm, Quota, Standing};
-use crate::store::batch::{Answer, Answers, Batcher, Decision, Traffic};
+use crate::store::batch::{Answer, Answers, Decision, Traffic};
 use crate::store::record::micros;
-use crate::store::ticket::Ticket;
 use crate::store::{Charge, Standings, StoreError};
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("windows.lua")));
-
-/// Charges one slot after another, and takes the earlier ones back if a later one refuses.
-/// Whatever happens between the steps, too much is counted rather than too little.
-pub(super) async fn charge_apart(
-    batcher: &Batcher<Keyspace>,
-    charges: &[Charge],
-    ticket: Arc<Ticket>,
-) -> Answer<Standings> {
-    // Only the first step can be refused for load, or fail without any effect.
-    let mut ticket = Some(ticket);
-    let mut submit = |decision| {
-        let (is_first, ticket) =
-            (ticket.is_some(), ticket.take().unwrap_or_else(|| Ticket::new().into()));
-        let answer = batcher.decide(decision, ticket);
-        async move { answer.await.map_err(|error| if is_first { error } else { error.in_part() }) }
-    };
-    let mut parts: Vec<(Tag, Vec<usize>)> = Vec::new();
-    for (place, slot) in charges.iter().map(|charge| tag(charge.caller)).enumerate() {
-        match parts.iter_mut().find(|part| part.0 == slot) {
-            Some((_, places)) => places.push(place),
-            None => parts.push((slot, vec![place])),
-        }
-    }
-    let (mut standings, mut admitted) = (vec![None; charges.len()], 0);
-    for (step, (_, places)) in parts.iter().enumerate() {
-        let (part, mut is_refused) = (places.iter().map(|at| charges[*at]), admitted < step);
-        let answers = submit(Decision { charges: part.collect(), is_refused });
-        for (place, standing) in places.iter().zip(answers.await?) {
-            is_refused |= !standing.fits && charges[*place].action.demand() > 0;
-            standings[*place] = Some(standing);
-        }
-        admitted += usize::from(!is_refused);
-    }
-    let mut standings: Standings = standings.into_iter().flatten().collect();
-    for (_, places) in parts.iter().take(admitted % parts.len()) {
-        let undo = places.iter().map(|place| {
-            let action = match (charges[*place].action, standings[*place].stamp) {
-                (Action::Take(cost) | Action::Shadow(cost), stamp @ 1..) => {
-                    Action::Refund { cost, stamp }
-                }
-                // It stays counted, but its wait is that of a refusal.
-                (Action::TakeAlways(cost) | Action::Shadow(cost) | Action::Check(cost), _) => {
-                    Action::Check(cost)
-                }
-                _ => Action::Spend(0),
-            };
-            Charge { action, ..charges[*place] }
-        });
-        let request = Decision { charges: undo.collect(), is_refused: true };
-        for (place, after) in places.iter().zip(submit(request).await?) {
-            let Standing { fits, stamp, .. } = standings[*place];
-            let stays = !matches!(charges[*place].action, Action::Take(_) | Action::Shadow(_));
-            standings[*place] = Standing { fits, stamp: if stays { stamp } else { 0 }, ..after };
-        }
-    }
-    Ok(standings)
-}
 
 /// The places in a batch of requests that the script decides as one.
 type Group = SmallVec<[usize; 2]>;
