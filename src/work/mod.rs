@@ -158,6 +158,12 @@ impl Work {
         }
     }
 
+    /// Whether this request, or one that encloses it, has its key by `claim`.
+    #[cfg(feature = "sqlite")]
+    pub(crate) fn holds(&self, claim: &crate::store::Claim) -> bool {
+        self.tracker.as_ref().is_some_and(|tracker| tracker.claim_on(&claim.key) == Some(*claim))
+    }
+
     /// False once the handler has asked to keep its response out of the store.
     #[cfg(any(feature = "postgres", feature = "sqlite"))]
     pub(crate) fn is_response_kept(&self) -> bool {

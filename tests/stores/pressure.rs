@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use sqlx::Executor;
+use tokio::sync::Barrier;
 use tower_steady::rate_limit::Outage;
 use tower_steady::store::{Action, Change, Claim, Key, PostgresStore, RedisStore, SqliteStore};
-use tower_steady::{Limit, Quota, Reason, Store};
+use tower_steady::{Limit, Quota, Reason, Store, Work};
 
-use crate::app::{App, stack};
+use crate::app::{App, request, send, stack};
 use crate::proxy::Proxy;
 use crate::servers::{Folder, Postgres, Redis, pool};
 use crate::{HOUR, act, charge, claim, eventually, logged, random_id, saved, sqlite};
@@ -121,6 +122,7 @@ on_each!(
     requests_at_once_stop_near_their_callers_share,
     a_share_warns_and_then_says_when_to_come_back,
     large_responses_arrive_and_delay_no_limit,
+    more_handlers_than_connections_pass_their_commit_points_at_once,
 );
 
 async fn a_burst_leaves_no_key_unknown_and_lets_others_through(kind: Kind) {
@@ -241,6 +243,19 @@ async fn large_responses_arrive_and_delay_no_limit(kind: Kind) {
         () = limits => {}
     }
     assert!(app.runs() == 1 && (decisions > 10 || rig.proxy.is_none()), "{decisions} decisions");
+}
+
+async fn more_handlers_than_connections_pass_their_commit_points_at_once(kind: Kind) {
+    let (rig, all) = (kind.open(1 << 30).await, Arc::new(Barrier::new(16)));
+    let handler = async move || {
+        all.wait().await;
+        Work::current().commit().await.unwrap();
+        all.wait().await;
+    };
+    let steady = stack(rig.store.clone()).handler_commits("POST /").build().unwrap();
+    let router = axum::Router::new().route("/", axum::routing::post(handler)).layer(steady);
+    let requests = (0..16).map(|key| send(&router, request("POST", "/", b"me", &key.to_string())));
+    assert!(join_all(requests).await.iter().all(|reply| reply.status == 200));
 }
 
 #[tokio::test]

@@ -1,5 +1,6 @@
 //! SQLite's files, and its handlers' transactions.
 
+use std::error::Error;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use http::{Response, StatusCode};
 use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{AssertSqlSafe, ConnectOptions, Executor, Row, SqliteConnection};
 use tower_steady::store::{Action, Change, Claim, SqliteStore};
-use tower_steady::{Limit, ManualClock, Quota, Store};
+use tower_steady::{Limit, ManualClock, Quota, Store, Work};
 
 use crate::app::{App, request, send, stack};
 use crate::servers::Folder;
@@ -62,6 +63,37 @@ async fn its_files_are_private_and_synced_at_each_commit() {
         "SELECT journal_mode || synchronous FROM pragma_journal_mode, pragma_synchronous";
     let settings = store.begin().await.unwrap().fetch_one(settings).await.unwrap();
     assert_eq!(settings.get::<&str, _>(0), "wal2");
+}
+
+#[tokio::test]
+async fn a_batch_whose_log_cannot_be_synced_is_not_confirmed() {
+    let folder = Folder::new();
+    // SQLite puts the log beside the file that a link leads to.
+    std::fs::write(folder.path("real.db"), "").unwrap();
+    std::os::unix::fs::symlink(folder.path("real.db"), folder.path("steady.db")).unwrap();
+    let store = SqliteStore::open(folder.path("steady.db")).await.unwrap();
+    assert_eq!(store.claim(&claim()).await.unwrap(), None);
+    for log in ["real.db-wal", "steady.db-limits-wal"] {
+        std::fs::rename(folder.path(log), folder.path(&format!("moved-{log}"))).unwrap();
+    }
+    assert!(!store.claim(&claim()).await.unwrap_err().is_unsent());
+    assert!(!store.charge(&[charge()]).await.unwrap_err().is_unsent());
+}
+
+/// A batch of only claims and results is one statement, which must refuse what the rules refuse.
+#[tokio::test]
+async fn a_batch_with_one_lost_key_stores_the_other_results_once() {
+    let folder = Folder::new();
+    let store = SqliteStore::open(folder.path("steady.db")).await.unwrap();
+    let [ours, taken, never, new] = [(); 4].map(|()| claim());
+    join_all([ours, taken].map(|claim| store.claim(&claim))).await;
+    let thief = Claim { token: !taken.token, ..taken };
+    let results = [ours, thief, never].map(|it| store.update(&it, &Change::Finish(saved(10))));
+    let (stored, claimed) = tokio::join!(join_all(results), store.claim(&new));
+    assert_eq!(Vec::from_iter(stored.into_iter().map(Result::unwrap)), [true, false, false]);
+    assert_eq!((claimed.unwrap(), store.inspect(&never.key).await.unwrap()), (None, None));
+    let shares = ask(&folder.path("steady.db"), "SELECT bytes FROM tower_steady_shares").await;
+    assert_eq!(shares, ["529"]);
 }
 
 #[tokio::test]
@@ -144,4 +176,34 @@ async fn an_effect_and_its_replay_exist_together_or_not_at_all() {
         assert_eq!((retry.0, retry.1, again), (200, 1, (200, 0, retry.2)), "{key}");
     }
     assert!(matches!(buy("", "SELECT 1").await, (200, 1, _)));
+}
+
+#[tokio::test]
+async fn a_commit_point_inside_a_transaction_names_the_fix_and_holds_up_nobody() {
+    let folder = Folder::new();
+    let store = SqliteStore::open(folder.path("steady.db")).await.unwrap();
+    let steady = stack(store.clone()).handler_commits("POST /{order}").build().unwrap();
+    let handler = async move |axum::extract::Path(order): axum::extract::Path<String>| {
+        let (work, transaction) = (Work::current(), store.begin().await.unwrap());
+        let passed = match &*order {
+            "inside" => work.commit().await,
+            "together" => store.commit(transaction, &Response::new("")).await,
+            "after-commit" => transaction.commit().await.map(|()| work.commit()).unwrap().await,
+            _ => {
+                drop(transaction);
+                work.commit().await
+            }
+        };
+        passed.map_err(|error| (StatusCode::BAD_GATEWAY, error.source().unwrap().to_string()))
+    };
+    let router = Router::new().route("/{order}", post(handler)).layer(steady);
+    let paths = ["/inside", "/together", "/after-commit", "/after-drop"];
+    let requests = (0..16).map(|key| request("POST", paths[key % 4], b"me", &key.to_string()));
+    for (key, reply) in join_all(requests.map(|it| send(&router, it))).await.iter().enumerate() {
+        let body = String::from_utf8_lossy(reply.body.as_ref().unwrap());
+        let expected = if key % 4 == 0 { (502, true) } else { (200, false) };
+        assert_eq!((reply.status, body.contains("`SqliteStore::commit`")), expected, "{body}");
+    }
+    // Nothing happened, so the key is free.
+    assert_eq!(send(&router, request("POST", "/together", b"me", "0")).await.status, 200);
 }

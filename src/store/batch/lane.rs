@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::queue::{Job, Operation, Queue};
+use super::queue::{Job, Operation, Queue, SENDERS};
 use super::{Answer, Answers, Backend, Route};
 use crate::store::StoreError;
 use crate::store::ticket::Ticket;
@@ -24,7 +24,7 @@ pub(super) trait Sendable: Operation + Sized {
 }
 
 pub(super) struct Lane<B, O: Operation> {
-    backend: Arc<B>,
+    pub(super) backend: Arc<B>,
     route: Route,
     state: Mutex<State<O>>,
     /// Held from handing out a batch's answers until those who waited for them have run.
@@ -38,7 +38,7 @@ struct State<O: Operation> {
 
 impl<B: Backend, O: Sendable> Lane<B, O> {
     pub(super) fn new(backend: &Arc<B>, route: Route) -> Arc<Self> {
-        let state = Mutex::new(State { queue: Queue::new(B::SENDERS), senders: 0 });
+        let state = Mutex::new(State { queue: Queue::new(), senders: 0 });
         Arc::new(Self { backend: backend.clone(), route, state, answering: Default::default() })
     }
 
@@ -58,7 +58,7 @@ impl<B: Backend, O: Sendable> Lane<B, O> {
     fn enqueue(&self, job: Job<O>) -> Result<bool, StoreError> {
         let State { queue, senders } = &mut *self.state.lock();
         queue.push(job)?;
-        let starts = *senders < B::SENDERS;
+        let starts = *senders < SENDERS;
         *senders += usize::from(starts);
         Ok(starts)
     }

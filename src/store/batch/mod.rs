@@ -66,12 +66,14 @@ pub(super) struct Route {
 pub(super) trait Backend: Send + Sync + 'static {
     type Connection: Send;
 
-    /// The batches that one queue has in flight. With two, one is answered while the next is sent.
-    const SENDERS: usize = 2;
-
     /// The server that holds a caller's data, so that one which hangs does not hold up the others.
     fn shard(&self, _caller: Id) -> usize {
         0
+    }
+
+    /// Fails a commit point that the backend could only record after its own handler has gone on.
+    fn allow_commit(&self, _claim: &Claim) -> impl Future<Output = Answer<()>> + Send {
+        async { Ok(()) }
     }
 
     /// Gets ready to send one batch. Its errors are [unsent](StoreError::is_unsent).
@@ -156,6 +158,8 @@ impl<B: Backend> Batcher<B> {
         StoreFuture::queued(|ticket| async move {
             if is_large {
                 ticket.start_transfer();
+            } else if let RecordOp::Update(claim, Change::Commit) = &operation {
+                lane.backend.allow_commit(claim).await?;
             }
             Ok(matches!(lane.submit(operation, ticket).await?, Outcome::Changed(true)))
         })

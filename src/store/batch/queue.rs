@@ -15,6 +15,8 @@ use super::Answer;
 use crate::store::ticket::Ticket;
 use crate::store::{Id, StoreError};
 
+/// The batches that a queue has in flight. With two, one is answered while the next is sent.
+pub(super) const SENDERS: usize = 2;
 /// The most operations in a batch, which bounds how long it keeps the store from other work.
 pub(in crate::store) const MAX_BATCH: usize = 128;
 /// A batch is closed once its responses add up to this.
@@ -57,7 +59,6 @@ pub(super) struct Queue<O: Operation> {
     by_caller: HashMap<Id, VecDeque<Job<O>>>,
     turns: VecDeque<Id>,
     len: usize,
-    max_senders: usize,
     in_flight: usize,
     attempts_in_flight: HashSet<u64>,
     /// A moving average of how long a batch takes.
@@ -65,13 +66,12 @@ pub(super) struct Queue<O: Operation> {
 }
 
 impl<O: Operation> Queue<O> {
-    pub(super) fn new(max_senders: usize) -> Self {
+    pub(super) fn new() -> Self {
         Self {
             urgent: VecDeque::new(),
             by_caller: HashMap::new(),
             turns: VecDeque::new(),
             len: 0,
-            max_senders,
             in_flight: 0,
             attempts_in_flight: HashSet::new(),
             batch_time: Duration::ZERO,
@@ -110,7 +110,7 @@ impl<O: Operation> Queue<O> {
     fn expected_wait(&self, caller: Id) -> Duration {
         let turns = 1 + self.by_caller.get(&caller).map_or(0, VecDeque::len);
         let ahead = self.len.min(self.urgent.len() + turns.saturating_mul(self.turns.len()));
-        self.batch_time * (ahead / (MAX_BATCH * self.max_senders)) as u32
+        self.batch_time * (ahead / (MAX_BATCH * SENDERS)) as u32
     }
 
     /// Moves the next batch into `operations` and `replies`, to be [`finish`](Self::finish)ed.
@@ -121,7 +121,7 @@ impl<O: Operation> Queue<O> {
         now: Instant,
     ) {
         // With the work split evenly, the store does one batch while this process does the other.
-        let even = (self.len + self.in_flight).div_ceil(self.max_senders);
+        let even = (self.len + self.in_flight).div_ceil(SENDERS);
         let (room, mut bytes, mut held) = (even.clamp(MIN_SPLIT, MAX_BATCH), 0, Vec::new());
         while operations.len() < room
             && bytes < MAX_BATCH_BYTES
@@ -218,7 +218,7 @@ mod tests {
     impl Rig {
         /// A queue that has seen its batches take 10 ms.
         fn new() -> Self {
-            let mut queue = Queue::new(2);
+            let mut queue = Queue::new();
             (0..100).for_each(|_| queue.finish(&[], Some(Duration::from_millis(10))));
             Self { queue, now: Instant::now(), waiters: Vec::new() }
         }

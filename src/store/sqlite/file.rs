@@ -1,22 +1,33 @@
 //! One database file, and the connection through which this process writes to it.
+//!
+//! A batch is committed without waiting for the disk, and is answered once [`File::sync`] has synced
+//! the write-ahead log. So the next batch is written meanwhile. A handler's transaction syncs itself.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use sqlx::pool::PoolConnection;
 use sqlx::query::Query;
 use sqlx::sqlite::{SqliteArguments, SqliteConnectOptions, SqlitePoolOptions, SqliteSynchronous};
 use sqlx::{AssertSqlSafe, Executor, Row, Sqlite, SqlitePool, Transaction};
-use tokio::time::Instant;
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout};
 
-use crate::store::StoreError;
 use crate::store::batch::PATIENCE;
+use crate::store::{Claim, StoreError};
+use crate::work::Work;
 
 /// Holds the file's write lock. Dropping it rolls back.
 pub(super) type Writer = Transaction<'static, Sqlite>;
 
+const BEGIN: &str = "BEGIN IMMEDIATE";
+
 /// The most pages that one transaction gives back to the file system.
 const VACUUM: &str = "PRAGMA incremental_vacuum(1024)";
+
+/// A transaction that has ended gives its connection back in a task. This is ample for that to start.
+const RETURN_TIME: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub(super) struct File {
@@ -24,11 +35,20 @@ pub(super) struct File {
     writer: SqlitePool,
     /// For large responses, whose readers need no lock.
     readers: SqlitePool,
+    log: Arc<Path>,
+    /// The request whose handler has the writer.
+    borrower: watch::Sender<Option<Work>>,
 }
 
 pub(super) fn failed(error: sqlx::Error) -> StoreError {
     const FULL: i32 = 13;
     if primary_code(&error) == Some(FULL) { StoreError::full() } else { StoreError::new(error) }
+}
+
+/// Whether another process has the write lock.
+pub(super) fn is_locked(error: &sqlx::Error) -> bool {
+    const BUSY: i32 = 5;
+    primary_code(error) == Some(BUSY)
 }
 
 fn primary_code(error: &sqlx::Error) -> Option<i32> {
@@ -41,11 +61,10 @@ async fn insist<T, F>(mut attempt: impl FnMut() -> F) -> sqlx::Result<T>
 where
     F: Future<Output = sqlx::Result<T>>,
 {
-    const BUSY: i32 = 5;
     let give_up = Instant::now() + PATIENCE;
     loop {
         match attempt().await {
-            Err(error) if primary_code(&error) == Some(BUSY) && Instant::now() < give_up => {
+            Err(error) if is_locked(&error) && Instant::now() < give_up => {
                 tokio::time::sleep(Duration::from_millis(1)).await;
             }
             result => return result,
@@ -77,7 +96,8 @@ impl File {
         })?;
         let options = SqliteConnectOptions::new()
             .filename(path)
-            .synchronous(SqliteSynchronous::Full)
+            // It still syncs a new log with its folder, and both files around a checkpoint.
+            .synchronous(SqliteSynchronous::Normal)
             // Without this, macOS leaves what was synced in the drive's cache.
             .pragma("fullfsync", "ON")
             .pragma("journal_size_limit", (64 << 20).to_string())
@@ -91,33 +111,55 @@ impl File {
                 SqlitePoolOptions::new().max_connections(connections).acquire_timeout(PATIENCE);
             pool.test_before_acquire(false).max_lifetime(None)
         };
-        let file = Self {
-            writer: pool(1).connect_lazy_with(options.clone().busy_timeout(Duration::ZERO)),
-            readers: pool(1).connect_lazy_with(options),
-        };
-        file.set_up(schema).await.map_err(|error| {
+        let borrower = watch::Sender::new(None);
+        let returned = borrower.clone();
+        let writer = pool(1).after_release(move |connection, _| {
+            let was_lent = returned.send_replace(None).is_some();
+            Box::pin(async move {
+                if was_lent {
+                    connection.execute("PRAGMA synchronous = NORMAL").await?;
+                }
+                Ok(true)
+            })
+        });
+        let writer = writer.connect_lazy_with(options.clone().busy_timeout(Duration::ZERO));
+        let log = set_up(&writer, schema).await.map_err(|error| {
             StoreError::unsent(format!("cannot open {}: {error}", path.display()))
         })?;
-        Ok(file)
+        Ok(Self { writer, readers: pool(1).connect_lazy_with(options), log, borrower })
     }
 
-    async fn set_up(&self, schema: &'static str) -> sqlx::Result<()> {
-        // The first takes effect only in a new file, and only before the second.
-        let modes = "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL";
-        let mode: String = insist(|| self.writer.fetch_all(modes)).await?[0].try_get(0)?;
-        if mode != "wal" {
-            return Err(sqlx::Error::Configuration(
-                "its file system has no write-ahead log".into(),
-            ));
-        }
-        let mut writer = self.begin().await?;
-        writer.execute(schema).await?;
-        writer.commit().await
+    /// Waits until all that has been committed, by any process, is on the disk.
+    pub(super) async fn sync(&self) -> Result<(), StoreError> {
+        let log = self.log.clone();
+        // SQLite holds no lock on this file, which closing it would drop.
+        let sync = move || std::fs::File::options().write(true).open(log)?.sync_data();
+        tokio::task::spawn_blocking(sync).await.map_err(StoreError::new)?.map_err(StoreError::new)
     }
 
     /// Waits for the write lock.
     pub(super) async fn begin(&self) -> sqlx::Result<Writer> {
-        insist(|| self.writer.begin_with("BEGIN IMMEDIATE")).await
+        insist(|| self.writer.begin_with(BEGIN)).await
+    }
+
+    /// The connection that writes, without the lock. Each statement takes that, or fails at once.
+    pub(super) async fn writer(&self) -> sqlx::Result<PoolConnection<Sqlite>> {
+        self.writer.acquire().await
+    }
+
+    /// Like [`begin`](Self::begin), for the handler that is running.
+    pub(super) async fn lend(&self) -> sqlx::Result<Writer> {
+        let begin = || AssertSqlSafe(format!("PRAGMA synchronous = FULL; {BEGIN}"));
+        let writer = insist(|| self.writer.begin_with(begin())).await?;
+        self.borrower.send_replace(Some(Work::current()));
+        Ok(writer)
+    }
+
+    /// Whether the request that made `claim` has a transaction open.
+    pub(super) async fn is_lent_to(&self, claim: &Claim) -> bool {
+        let mut borrower = self.borrower.subscribe();
+        let is_free = borrower.wait_for(|work| !work.as_ref().is_some_and(|it| it.holds(claim)));
+        timeout(RETURN_TIME, is_free).await.is_err()
     }
 
     pub(super) async fn reader(&self) -> sqlx::Result<PoolConnection<Sqlite>> {
@@ -145,6 +187,22 @@ impl File {
         // The file shrinks only when the log is copied into it. This gives up if the file is in use.
         self.writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").await.map(drop)
     }
+}
+
+/// Returns the path of the write-ahead log.
+async fn set_up(pool: &SqlitePool, schema: &'static str) -> sqlx::Result<Arc<Path>> {
+    // The first takes effect only in a new file, and only before the second.
+    let modes = "PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL";
+    let mode: String = insist(|| pool.fetch_all(modes)).await?[0].try_get(0)?;
+    if mode != "wal" {
+        return Err(sqlx::Error::Configuration("its file system has no write-ahead log".into()));
+    }
+    let mut writer = insist(|| pool.begin_with(BEGIN)).await?;
+    writer.execute(schema).await?;
+    let log = "SELECT file || '-wal' FROM pragma_database_list WHERE name = 'main'";
+    let log: String = writer.fetch_one(log).await?.try_get(0)?;
+    writer.commit().await?;
+    Ok(Path::new(&log).into())
 }
 
 /// Under steady use new rows take the pages of expired ones, and moving them would be wasted work.

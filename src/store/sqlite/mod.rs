@@ -10,14 +10,14 @@ use http::Response;
 use sqlx::pool::PoolConnection;
 use sqlx::{Executor, Sqlite, SqliteConnection, Transaction};
 
-use self::file::{File, Writer, failed};
+use self::file::{File, Writer, failed, is_locked};
 use super::batch::{
     Answer, Answers, Backend, Batcher, DEFAULT_SHARE, Decision, Download, Outcome, RecordOp, Route,
     Traffic, forward_store,
 };
 use super::share::Share;
 use super::sql::{self, Sweeper};
-use super::{Change, Saved, Standings, StoreError};
+use super::{Change, Claim, Saved, Standings, StoreError};
 use crate::clock::{Clock, Time};
 use crate::debug::opaque_debug;
 use crate::work::CommitError;
@@ -107,12 +107,14 @@ impl SqliteStore {
     /// Begins a transaction on the store's file, for your own tables.
     ///
     /// SQLite has one writer at a time, so new keys wait until the transaction ends: keep it short.
+    /// End it with [`commit`](Self::commit). [`Work::commit`](crate::Work::commit) needs a write of
+    /// its own, and fails while its request has a transaction open.
     ///
     /// # Errors
     ///
     /// If another writer keeps the lock for five seconds.
     pub async fn begin(&self) -> sqlx::Result<Transaction<'static, Sqlite>> {
-        self.0.backend().records.begin().await
+        self.0.backend().records.lend().await
     }
 
     /// Commits a handler's transaction together with the response that its key will replay.
@@ -175,21 +177,21 @@ struct Files {
 }
 
 enum Connection {
-    Writer(Writer),
-    Reader(PoolConnection<Sqlite>),
+    Locked(Writer),
+    Unlocked(PoolConnection<Sqlite>),
 }
 
 impl Connection {
     fn get(&mut self) -> &mut SqliteConnection {
         match self {
-            Self::Writer(writer) => writer,
-            Self::Reader(reader) => reader,
+            Self::Locked(writer) => writer,
+            Self::Unlocked(connection) => connection,
         }
     }
 
     async fn commit<T>(self, answers: sqlx::Result<Vec<Answer<T>>>) -> Answers<T> {
         let answers = answers.map_err(failed)?;
-        if let Self::Writer(writer) = self {
+        if let Self::Locked(writer) = self {
             writer.commit().await.map_err(failed)?;
         }
         Ok(answers)
@@ -199,6 +201,29 @@ impl Connection {
 impl Files {
     fn now(&self) -> u64 {
         self.time.unix().as_micros() as u64
+    }
+
+    /// Commits a batch of records, but does not sync it.
+    async fn write(&self, mut connection: Connection, batch: &[RecordOp]) -> Answers<Outcome> {
+        let mut done = 0;
+        if let Some(write) = records::usual(batch, &self.share, self.now()) {
+            done = match write.execute(connection.get()).await {
+                Ok(result) => result.rows_affected() as usize,
+                Err(error) if is_locked(&error) => 0,
+                Err(error) => return Err(failed(error)),
+            };
+        }
+        if done == batch.len() {
+            return Ok(batch.iter().map(|_| Ok(Outcome::Changed(true))).collect());
+        }
+        drop(connection);
+        let rest = async {
+            let mut connection =
+                Connection::Locked(self.records.begin().await.map_err(StoreError::unsent)?);
+            let answers = records::apply(connection.get(), batch, &self.share, self.now()).await;
+            connection.commit(answers).await
+        };
+        rest.await.map_err(|error| if done > 0 { StoreError::new(error) } else { error })
     }
 
     fn sweep(&self) -> impl Future<Output = Answer<()>> + use<> {
@@ -213,28 +238,33 @@ impl Files {
 impl Backend for Files {
     type Connection = Connection;
 
-    const SENDERS: usize = 1;
+    async fn allow_commit(&self, claim: &Claim) -> Answer<()> {
+        const FIX: &str = "SQLite has one writer, and this request's own transaction has it; end that \
+            with `SqliteStore::commit`, or call `Work::commit` before `SqliteStore::begin`";
+        if self.records.is_lent_to(claim).await { Err(StoreError::unsent(FIX)) } else { Ok(()) }
+    }
 
     async fn connect(&self, route: Route) -> Answer<Connection> {
         self.sweeper.start_if_due(|| self.sweep());
         let connection = match route.traffic {
-            Traffic::Limits => self.windows.begin().await.map(Connection::Writer),
+            Traffic::Limits => self.windows.begin().await.map(Connection::Locked),
             Traffic::Records | Traffic::Uploads => {
-                self.records.begin().await.map(Connection::Writer)
+                self.records.writer().await.map(Connection::Unlocked)
             }
-            Traffic::Downloads => self.records.reader().await.map(Connection::Reader),
+            Traffic::Downloads => self.records.reader().await.map(Connection::Unlocked),
         };
         connection.map_err(StoreError::unsent)
     }
 
     async fn decide(&self, mut connection: Connection, batch: &[Decision]) -> Answers<Standings> {
         let answers = windows::decide(connection.get(), batch, self.now()).await;
-        connection.commit(answers).await
+        let answers = connection.commit(answers).await?;
+        self.windows.sync().await.map(|()| answers)
     }
 
-    async fn apply(&self, mut connection: Connection, batch: &[RecordOp]) -> Answers<Outcome> {
-        let answers = records::apply(connection.get(), batch, &self.share, self.now()).await;
-        connection.commit(answers).await
+    async fn apply(&self, connection: Connection, batch: &[RecordOp]) -> Answers<Outcome> {
+        let answers = self.write(connection, batch).await?;
+        self.records.sync().await.map(|()| answers)
     }
 
     async fn download(&self, mut connection: Connection, batch: &[Download]) -> Answers<Saved> {

@@ -1,5 +1,6 @@
 //! Idempotency records in SQLite. A batch reads its rows under the file's write lock, applies
-//! [`RecordState`] to them, and writes back those that changed.
+//! [`RecordState`] to them, and writes back those that changed. The usual batch, of new keys and
+//! their results, is first tried as one statement that reads nothing back.
 
 use std::collections::HashMap;
 
@@ -10,9 +11,9 @@ use sqlx::{Row as _, Sqlite, SqliteConnection};
 
 use super::file::with_rows;
 use crate::store::batch::{Answer, Download, LARGE, Outcome, RecordOp, Stored};
-use crate::store::share::Share;
+use crate::store::share::{Share, WARN_FROM};
 use crate::store::sql::{SWEEP_BYTES, SWEEP_ROWS, full_until, vanished};
-use crate::store::{Id, Key, RecordState, Saved, StoreError};
+use crate::store::{Change, Id, Key, RecordState, Saved, StoreError};
 
 /// What a record costs besides its response, as counted against its caller's share.
 const OVERHEAD: u64 = 512;
@@ -26,6 +27,18 @@ const READ: &str = "SELECT coalesce(bytes, 0), state, size,
 const WRITE: &str = "INSERT INTO tower_steady_records SELECT * FROM {rows} WHERE column1 NOTNULL
     ON CONFLICT DO UPDATE SET (state, expires, size, head, body) =
         (excluded.state, excluded.expires, excluded.size, excluded.head, excluded.body)";
+
+/// Like `WRITE`, for claims (of size 0) whose key has no row, and for results whose row is live,
+/// unfinished and of the same token and fingerprint. It leaves out callers who hold `most` or more.
+const WRITE_USUAL: &str = "WITH given (now, most) AS (VALUES (?, ?))
+    INSERT INTO tower_steady_records SELECT * FROM {rows} WHERE column1 NOTNULL
+        AND (column4 = 0 OR EXISTS (SELECT 1 FROM tower_steady_records WHERE key = column1))
+        AND coalesce((SELECT bytes FROM tower_steady_shares WHERE caller = substr(column1, 1, 16)), 0)
+            < (SELECT most FROM given)
+    ON CONFLICT DO UPDATE SET (state, expires, size, head, body) =
+        (excluded.state, excluded.expires, excluded.size, excluded.head, excluded.body)
+    WHERE excluded.size > 0 AND expires > (SELECT now FROM given) AND state >= x'0200' AND state < x'0202'
+        AND substr(state, 3, 24) = substr(excluded.state, 3, 24)";
 
 /// The caller's first among the next records to expire, or else the last of those.
 const NEXT_EXPIRY: &str =
@@ -130,6 +143,38 @@ fn response(row: &SqliteRow, first: usize) -> sqlx::Result<Option<Saved>> {
     Ok(part(first)?.zip(part(first + 1)?).map(|(head, body)| Saved { head, body }))
 }
 
+type Statement<'a> = Query<'a, Sqlite, SqliteArguments>;
+
+fn bind_row<'a>(write: Statement<'a>, key: &Key, row: &Row) -> Statement<'a> {
+    // A forgotten record is left empty and expired, for the sweep to delete.
+    let state = row.state.unwrap_or(RecordState::EXPIRED);
+    let (head, body) = row.response.as_ref().map(|it| (&it.head[..], &it.body[..])).unzip();
+    let write = write.bind(row_key(key)).bind(state.to_bytes().to_vec());
+    write.bind(state.expires() as i64).bind(row.size as i64).bind(head).bind(body)
+}
+
+/// The statement for a batch of only claims and results. If it changes a row for each, all of them
+/// have succeeded. Otherwise the batch must be [`apply`]d, which repeats nothing that is done.
+pub(super) fn usual(batch: &[RecordOp], share: &Share, now: u64) -> Option<Statement<'static>> {
+    let (mut rows, mut added) = (Vec::with_capacity(batch.len()), 0);
+    for operation in batch {
+        let state = match operation {
+            RecordOp::Claim(claim) => {
+                Some(RecordState::new(claim, now)).filter(|it| it.is_running(now))?
+            }
+            RecordOp::Update(claim, finish @ Change::Finish(_)) => RecordState::new(claim, now)
+                .update(claim, finish, now)
+                .filter(|it| it.is_live(now))?,
+            _ => return None,
+        };
+        rows.push_mut(Row::default()).set(Some(state), operation.response(), &mut added, now);
+    }
+    // Below this, no share needs a warning or a refusal.
+    let most = (share.max as f64 * WARN_FROM) as i64 - added as i64;
+    let write = with_rows(WRITE_USUAL, 6, batch.len()).bind(now as i64).bind(most);
+    Some(batch.iter().zip(&rows).fold(write, |write, (it, row)| bind_row(write, it.key(), row)))
+}
+
 pub(super) async fn apply(
     connection: &mut SqliteConnection,
     batch: &[RecordOp],
@@ -150,13 +195,8 @@ pub(super) async fn apply(
 
     rows.retain(|_, row| row.is_changed);
     if !rows.is_empty() {
-        let write = rows.iter().fold(with_rows(WRITE, 6, rows.len()), |write, (key, row)| {
-            // A forgotten record is left empty and expired, for the sweep to delete.
-            let state = row.state.unwrap_or(RecordState::EXPIRED);
-            let (head, body) = row.response.as_ref().map(|it| (&it.head[..], &it.body[..])).unzip();
-            let write = write.bind(row_key(key)).bind(state.to_bytes().to_vec());
-            write.bind(state.expires() as i64).bind(row.size as i64).bind(head).bind(body)
-        });
+        let write = with_rows(WRITE, 6, rows.len());
+        let write = rows.iter().fold(write, |write, (key, row)| bind_row(write, key, row));
         write.execute(&mut *connection).await?;
     }
 
@@ -188,7 +228,7 @@ pub(super) async fn download(
     Ok(response(&row, 1)?.filter(|_| is_same).ok_or_else(vanished))
 }
 
-pub(super) fn delete_expired(now: u64) -> Query<'static, Sqlite, SqliteArguments> {
+pub(super) fn delete_expired(now: u64) -> Statement<'static> {
     let delete = "DELETE FROM tower_steady_records WHERE rowid IN (
         SELECT row FROM (
             SELECT row, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS before FROM (
