@@ -1,7 +1,9 @@
 //! Which operations go in the next batch, and which are refused. Time is an argument.
 //!
 //! What a running request needs goes first. New work is taken from each caller in turn, and is
-//! refused on arrival if its turn would come too late.
+//! refused on arrival if its turn would come too late. A caller who has been refused is kept to a
+//! shorter wait until it has nothing waiting. So a flood stands in a short queue, and the rest of
+//! the time is left for the bursts of other callers and for a store that stalls.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet, VecDeque};
@@ -25,6 +27,8 @@ const MAX_BATCH_BYTES: usize = 1 << 20;
 const MIN_SPLIT: usize = 16;
 /// The most operations that wait, as they do while a store hangs.
 const MAX_QUEUED: usize = 1 << 16;
+/// How many of the latest batches say how long the next will take.
+const TIMED_BATCHES: usize = 15;
 
 /// What a queue needs to know of the things in it.
 pub(super) trait Operation: Send + Sync + 'static {
@@ -54,14 +58,23 @@ pub(super) struct Job<O: Operation> {
     pub(super) arrived: Instant,
 }
 
+/// One caller's new work. It is never empty.
+struct Backlog<O: Operation> {
+    jobs: VecDeque<Job<O>>,
+    was_refused: bool,
+}
+
 pub(super) struct Queue<O: Operation> {
     urgent: VecDeque<Job<O>>,
-    by_caller: HashMap<Id, VecDeque<Job<O>>>,
+    by_caller: HashMap<Id, Backlog<O>>,
     turns: VecDeque<Id>,
+    /// The callers in `by_caller` who have been refused.
+    flooders: usize,
     len: usize,
     in_flight: usize,
     attempts_in_flight: HashSet<u64>,
-    /// A moving average of how long a batch takes.
+    batch_times: [Duration; TIMED_BATCHES],
+    /// Their median. A mean would take one stall for a slow store.
     batch_time: Duration,
 }
 
@@ -71,9 +84,11 @@ impl<O: Operation> Queue<O> {
             urgent: VecDeque::new(),
             by_caller: HashMap::new(),
             turns: VecDeque::new(),
+            flooders: 0,
             len: 0,
             in_flight: 0,
             attempts_in_flight: HashSet::new(),
+            batch_times: [Duration::ZERO; TIMED_BATCHES],
             batch_time: Duration::ZERO,
         }
     }
@@ -90,27 +105,38 @@ impl<O: Operation> Queue<O> {
         match job.operation.caller() {
             _ if self.len >= MAX_QUEUED => return Err(StoreError::busy()),
             None => self.urgent.push_back(job),
-            // The rest of the time is for the results that will go ahead of it, and for its batch.
-            Some(caller) if self.expected_wait(caller) > job.ticket.timeout() / 8 => {
-                return Err(StoreError::busy());
-            }
-            Some(caller) => {
-                let own = self.by_caller.entry(caller).or_insert_with(|| {
-                    self.turns.push_back(caller);
-                    VecDeque::with_capacity(1)
-                });
-                own.push_back(job);
-            }
+            Some(caller) => self.push_new(caller, job)?,
         }
         self.len += 1;
         Ok(())
     }
 
-    /// Each caller gets at most as many turns as this one needs.
-    fn expected_wait(&self, caller: Id) -> Duration {
-        let turns = 1 + self.by_caller.get(&caller).map_or(0, VecDeque::len);
-        let ahead = self.len.min(self.urgent.len() + turns.saturating_mul(self.turns.len()));
-        self.batch_time * (ahead / (MAX_BATCH * SENDERS)) as u32
+    fn push_new(&mut self, caller: Id, job: Job<O>) -> Result<(), StoreError> {
+        let expected_wait = |turns: usize| {
+            // Each caller gets at most as many turns as this one needs, and a flooder takes them all.
+            let waiting = self.len.min(self.urgent.len() + turns.saturating_mul(self.turns.len()));
+            let ahead = waiting.max(turns.saturating_mul(self.flooders));
+            self.batch_time * (ahead / (MAX_BATCH * SENDERS)) as u32
+        };
+        // The results that are yet to go ahead of it will make the wait twice as long.
+        let longest = job.ticket.timeout() / 4;
+        match self.by_caller.entry(caller) {
+            Entry::Vacant(_) if expected_wait(1) > longest => return Err(StoreError::busy()),
+            Entry::Vacant(vacant) => {
+                vacant.insert(Backlog { jobs: [job].into(), was_refused: false });
+                self.turns.push_back(caller);
+            }
+            Entry::Occupied(own) => {
+                let Backlog { jobs, was_refused } = own.into_mut();
+                if expected_wait(jobs.len() + 1) > if *was_refused { longest / 2 } else { longest }
+                {
+                    self.flooders += usize::from(!std::mem::replace(was_refused, true));
+                    return Err(StoreError::busy());
+                }
+                jobs.push_back(job);
+            }
+        }
+        Ok(())
     }
 
     /// Moves the next batch into `operations` and `replies`, to be [`finish`](Self::finish)ed.
@@ -159,9 +185,9 @@ impl<O: Operation> Queue<O> {
             let Entry::Occupied(mut own) = self.by_caller.entry(self.turns.pop_front()?) else {
                 return None;
             };
-            let job = own.get_mut().pop_front();
-            if own.get().is_empty() {
-                own.remove();
+            let job = own.get_mut().jobs.pop_front();
+            if own.get().jobs.is_empty() {
+                self.flooders -= usize::from(own.remove().was_refused);
             } else {
                 self.turns.push_back(*own.key());
             }
@@ -178,7 +204,9 @@ impl<O: Operation> Queue<O> {
             self.attempts_in_flight.remove(&attempt);
         }
         if let Some(took) = took {
-            self.batch_time = (self.batch_time * 7 + took) / 8;
+            self.batch_times.rotate_right(1);
+            self.batch_times[0] = took;
+            self.batch_time = *self.batch_times.clone().select_nth_unstable(TIMED_BATCHES / 2).1;
         }
     }
 
@@ -249,10 +277,50 @@ mod tests {
     fn a_flood_is_refused_on_arrival_and_others_still_get_in() {
         let mut rig = Rig::new();
         let admitted = (0..10_000).filter(|_| rig.push(Work(1, None))).count();
-        // An eighth of a second is twelve rounds of two batches, after the round that goes at once.
-        assert_eq!(admitted, 13 * 2 * MAX_BATCH);
+        // A quarter of a second is 25 rounds of two batches, after the round that goes at once.
+        assert_eq!(admitted, 26 * 2 * MAX_BATCH);
         assert!(rig.push(Work(2, None)) && rig.push(Work(0, None)));
         assert_eq!(rig.take()[..3], [Work(0, None), Work(1, None), Work(2, None)]);
+    }
+
+    /// A hundred callers ask for twice what the store can do, and one more for three quarters of
+    /// an even part. Another joins the flood late. A batch takes 30 ms, and every four seconds the store stalls for 400 ms.
+    #[test]
+    fn a_caller_within_its_turn_is_served_throughout_a_flood_and_its_stalls() {
+        const MODEST: Work = Work(101, None);
+        let (mut rig, mut senders) = (Rig::new(), [(0, Vec::new()), (0, Vec::new())]);
+        let (mut modest_since, mut served, mut asked) = (VecDeque::new(), 0, 0);
+        for ms in 0..20_000 {
+            rig.now += Duration::from_millis(1);
+            for (sent, batch) in &mut senders {
+                if ms < *sent + 30 || ms % 4000 >= 3600 {
+                    continue;
+                }
+                rig.queue.finish(batch, Some(Duration::from_millis(ms - *sent)));
+                for claim in batch.iter().filter(|it| it.caller().is_some()) {
+                    assert!(rig.push(Work(0, None)));
+                    assert!(*claim != MODEST || ms - modest_since.pop_front().unwrap() < 600);
+                    served += 1;
+                }
+                (*sent, *batch) = (ms, rig.take());
+            }
+            for _ in 0..8 {
+                rig.push(Work(asked % 100 + 1, None));
+                asked += 1;
+            }
+            if ms > 4500 {
+                rig.push(Work(102, None));
+            }
+            if ms % 35 == 0 {
+                assert!(rig.push(MODEST), "refused after {ms} ms");
+                modest_since.push_back(ms);
+            }
+        }
+        // Half of each of two batches is new work, for the 18 s in which the store runs.
+        assert!(served * 100 > MAX_BATCH * 18_000 / 30 * 98, "{served}");
+        let is_late = |(answer, _): &mut (oneshot::Receiver<_>, _)| answer.try_recv().is_ok();
+        assert!(!rig.waiters.iter_mut().any(is_late), "not refused on arrival");
+        assert!(rig.queue.len() < 6 * 2 * MAX_BATCH, "{} wait", rig.queue.len());
     }
 
     #[test]
