@@ -1,12 +1,11 @@
 use std::any::Any;
-use std::convert::Infallible;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use http::HeaderMap;
 use http_body::{Frame, SizeHint};
-use http_body_util::{BodyExt, Full};
+use http_body_util::{BodyExt, Empty, Full};
 use parking_lot::Mutex;
 use pin_project_lite::pin_project;
 
@@ -31,7 +30,7 @@ pin_project! {
     /// let text = Body::from("hello");
     /// let stream = Body::new(axum::body::Body::from("any other body"));
     /// ```
-    pub struct Body<B = Erased> {
+    pub struct Body<B = Empty<Bytes>> {
         #[pin]
         kind: Kind<B>,
     }
@@ -48,10 +47,6 @@ pin_project! {
 }
 
 opaque_debug!(Body<B>);
-
-/// Takes the place of the inner type in a [`Body`] that has none.
-#[derive(Debug)]
-pub enum Erased {}
 
 impl Body {
     /// Wraps any body.
@@ -184,17 +179,5 @@ impl<B: http_body::Body<Data = Bytes, Error: Into<BoxError>>> http_body::Body fo
             Kind::Whole { .. } => SizeHint::new(),
             Kind::Boxed { body } => body.lock().size_hint(),
         }
-    }
-}
-
-impl http_body::Body for Erased {
-    type Data = Bytes;
-    type Error = Infallible;
-
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        _: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        match *self {}
     }
 }

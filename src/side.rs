@@ -36,11 +36,7 @@ macro_rules! two_sided_layer {
             }
         }
 
-        impl<Side: Sided> std::fmt::Debug for $name<Side> {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.debug_struct(stringify!($name)).finish_non_exhaustive()
-            }
-        }
+        $crate::debug::opaque_debug!($name<Side: Sided>);
     };
 }
 pub(crate) use two_sided_layer;

@@ -1,6 +1,5 @@
 //! The one service that the client stack and the lone client layers make.
 
-use std::fmt;
 use std::task::{Context, Poll};
 
 use http::{Request, Response};
@@ -8,6 +7,7 @@ use tower::Service;
 
 use super::{CallError, CallFuture, Step, StepService, Transport};
 use crate::body::{Body, HttpBody};
+use crate::debug::opaque_debug;
 use crate::side::Client;
 
 /// Names the step that a [`ClientService`] runs.
@@ -58,8 +58,4 @@ impl<S: Clone, L: Runs> Clone for ClientService<S, L> {
     }
 }
 
-impl<S, L: Runs> fmt::Debug for ClientService<S, L> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ClientService").finish_non_exhaustive()
-    }
-}
+opaque_debug!(ClientService<S, L: Runs>);

@@ -31,23 +31,33 @@ pub(crate) trait Watch: Default {
 
 impl Watch for () {}
 
+/// Stands for its [`Watch`] in the type of a [`ResponseFuture`]: a layer, or `()` for none.
+pub(crate) trait Watcher {
+    type Watch: Watch;
+}
+
+impl Watcher for () {
+    type Watch = ();
+}
+
 pin_project! {
     /// The future of a server's layer, or of its stack.
     ///
     /// Dropping it cancels the handler. One that has committed, or has started for a key, goes on in
     /// a task instead. The request is settled, and its permits are freed, once its work is over.
-    pub struct ResponseFuture<F, T: 'static, Timer, Headers> {
+    #[allow(private_bounds)]
+    pub struct ResponseFuture<F, T: 'static, Timeout: Watcher, Limit: Watcher> {
         #[pin]
         pub(crate) handler: Handler<F, T>,
         // `None` if the handler is not the request's own code, or brings its own.
         pub(crate) scope: Option<Scope>,
         #[pin]
-        pub(crate) timer: Timer,
-        pub(crate) headers: Headers,
+        pub(crate) timer: Timeout::Watch,
+        pub(crate) headers: Limit::Watch,
     }
 }
 
-opaque_debug!(ResponseFuture<F, T, Timer, Headers>);
+opaque_debug!(ResponseFuture<F, T, Timeout: Watcher, Limit: Watcher>);
 
 pin_project! {
     /// Where the response comes from. `F` is the inner service's future, and `T` our own output.
@@ -75,11 +85,12 @@ impl<F, B: 'static, E: 'static> Handler<F, Result<Response<Body<B>>, E>> {
     }
 }
 
-impl<F, T, Timer: Default, Headers> ResponseFuture<F, T, Timer, Headers> {
+#[expect(private_bounds)]
+impl<F, T, Timeout: Watcher, Limit: Watcher> ResponseFuture<F, T, Timeout, Limit> {
     /// A request that needs no more than `headers` from the layers.
     #[inline]
-    pub(crate) fn bare(handler: Handler<F, T>, headers: Headers) -> Self {
-        Self { handler, scope: None, timer: Timer::default(), headers }
+    pub(crate) fn bare(handler: Handler<F, T>, headers: Limit::Watch) -> Self {
+        Self { handler, scope: None, timer: Default::default(), headers }
     }
 }
 
@@ -112,13 +123,13 @@ where
     }
 }
 
-impl<F, B, E, Timer, Headers> Future
-    for ResponseFuture<F, Result<Response<Body<B>>, E>, Timer, Headers>
+impl<F, B, E, Timeout, Limit> Future
+    for ResponseFuture<F, Result<Response<Body<B>>, E>, Timeout, Limit>
 where
     F: Future<Output = Result<Response<B>, E>>,
     B: HttpBody,
-    Timer: Watch,
-    Headers: Watch,
+    Timeout: Watcher,
+    Limit: Watcher,
 {
     type Output = Result<Response<Body<B>>, E>;
 

@@ -20,7 +20,7 @@ pub(crate) use self::background::{Background, Unfinished, spawn};
 pub(crate) use self::deadline::Deadline;
 pub(crate) use self::durable::{Durable, Guard, Held, Supervisor, hold};
 pub use self::future::ResponseFuture;
-pub(crate) use self::future::{Handler, Served, Watch};
+pub(crate) use self::future::{Handler, Served, Watch, Watcher};
 pub(crate) use self::scope::{Replayed, Scope, Secret};
 pub(crate) use self::state::{Action, Event, Outcome};
 pub(crate) use self::tracker::Tracker;

@@ -104,7 +104,7 @@ fn a_window_keeps_its_word(input: &mut Input<'_>) {
         }
         _ => false,
     };
-    let (mut quota, mut stamp) = (any_quota(input, kind), time);
+    let (mut quota, mut stamp, mut latest) = (any_quota(input, kind), time, now);
     for _ in 0..=input.below(12) {
         match input.below(8) {
             0 => {}
@@ -112,6 +112,7 @@ fn a_window_keeps_its_word(input: &mut Input<'_>) {
             2 => now = now.saturating_sub(input.number(50)),
             _ => now += input.number(50) % (2 * quota.window().as_micros() as u64),
         }
+        latest = latest.max(now);
         let cost = input.number(48);
         let action = input.pick(&[
             Action::Take(1),
@@ -134,7 +135,13 @@ fn a_window_keeps_its_word(input: &mut Input<'_>) {
         }
 
         let context = format_args!("{action:?} of {quota:?} at {now} leaves {window:?}");
-        assert_eq!(reread.apply(&quota, action, is_admitted, now), standing, "{context}");
+        if now == latest {
+            assert_eq!(reread.apply(&quota, action, is_admitted, now), standing, "{context}");
+        } else {
+            // The stored form may still hold hits that had left. They count again once the clock is back before then.
+            let left = reread.apply(&quota, Action::Spend(0), true, now).remaining;
+            assert!(left <= before.remaining, "{context}");
+        }
         assert_eq!(admits, action.demand() <= before.remaining, "{context}");
         match action {
             Action::Take(cost) if is_admitted => {

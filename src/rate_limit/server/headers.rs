@@ -12,12 +12,12 @@ use super::Rule;
 use super::tally::{Row, Tally};
 use crate::body::{Body, HttpBody};
 use crate::clock::{FOREVER, Time};
-use crate::debug::opaque_debug;
 use crate::quota::Quota;
+use crate::rate_limit::RateLimitLayer;
 use crate::refusal::Refusal;
 use crate::store::Standing;
 use crate::wire::{self, millis_up, put_number, seconds_up};
-use crate::work::Watch;
+use crate::work::{Watch, Watcher};
 
 /// Which headers report the quota.
 ///
@@ -183,7 +183,7 @@ impl LimitHeaders {
 
 /// The headers for one response, worked out when the request was counted.
 #[derive(Default)]
-pub struct PendingHeaders {
+pub(crate) struct PendingHeaders {
     /// The limit and the remainder, if `has_counts`. Options would grow every request's future.
     counts: (u64, u64),
     has_counts: bool,
@@ -198,7 +198,9 @@ pub struct PendingHeaders {
     lines: Option<(Arc<Rule>, Bytes)>,
 }
 
-opaque_debug!(PendingHeaders);
+impl Watcher for RateLimitLayer {
+    type Watch = PendingHeaders;
+}
 
 impl Watch for PendingHeaders {
     #[inline]

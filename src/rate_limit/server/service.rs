@@ -8,10 +8,11 @@ use super::{PendingHeaders, Server};
 use crate::body::{Body, HttpBody};
 use crate::debug::opaque_debug;
 use crate::head::Head;
+use crate::rate_limit::RateLimitLayer;
 use crate::ready::{Deferred, Inner};
 use crate::work::{Handler, ResponseFuture, Scope};
 
-/// The service that a server's [`RateLimitLayer`](crate::RateLimitLayer) makes.
+/// The service that a server's [`RateLimitLayer`] makes.
 ///
 /// A refusal does not need the inner service, so this one is ready unless that one has failed.
 pub struct RateLimit<S> {
@@ -35,7 +36,7 @@ where
 {
     type Response = Response<Body<ResBody>>;
     type Error = S::Error;
-    type Future = ResponseFuture<S::Future, Result<Self::Response, S::Error>, (), PendingHeaders>;
+    type Future = ResponseFuture<S::Future, Result<Self::Response, S::Error>, (), RateLimitLayer>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(cx)

@@ -21,7 +21,7 @@ use crate::rate_limit::server::PendingHeaders;
 use crate::ready::{Deferred, Inner};
 use crate::refusal::{Reason, Renderer};
 use crate::route::{Index, Match};
-use crate::timeout::{self, server::Timer};
+use crate::timeout::{self, TimeoutLayer};
 use crate::work::{Arrival, Background, Handler, ResponseFuture, Served};
 
 /// Rate limit, then timeout and idempotency: one layer for an axum, hyper or tonic server.
@@ -139,8 +139,8 @@ impl<S: Clone> Clone for ServerService<S> {
 type Started<S, B> = ResponseFuture<
     <S as Service<Request<Body>>>::Future,
     Served<S, Request<Body>, B>,
-    Timer,
-    PendingHeaders,
+    TimeoutLayer,
+    RateLimitLayer,
 >;
 
 impl<S, B, ResBody> Service<Request<B>> for ServerService<S>

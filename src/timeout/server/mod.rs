@@ -13,7 +13,7 @@ use tower_layer::Layer;
 
 pub use self::policy::TimeoutPolicy;
 pub use self::service::Timeout;
-pub(crate) use self::timer::Timer;
+use self::timer::Timer;
 use super::TimeoutLayer;
 use crate::clock::Time;
 use crate::config::{ConfigError, header_name};

@@ -10,10 +10,11 @@ use super::{Server, TimeoutPolicy, Timer};
 use crate::body::{Body, HttpBody};
 use crate::debug::opaque_debug;
 use crate::head::Head;
+use crate::timeout::TimeoutLayer;
 use crate::wire;
-use crate::work::{Event, Handler, ResponseFuture, Scope};
+use crate::work::{Event, Handler, ResponseFuture, Scope, Watcher};
 
-/// The service that a server's [`TimeoutLayer`](crate::TimeoutLayer) makes. It is ready when the
+/// The service that a server's [`TimeoutLayer`] makes. It is ready when the
 /// inner service is.
 #[derive(Clone)]
 pub struct Timeout<S> {
@@ -33,7 +34,7 @@ where
 {
     type Response = Response<Body<ResBody>>;
     type Error = S::Error;
-    type Future = ResponseFuture<S::Future, Result<Self::Response, S::Error>, Timer, ()>;
+    type Future = ResponseFuture<S::Future, Result<Self::Response, S::Error>, TimeoutLayer, ()>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(cx)
@@ -69,13 +70,13 @@ impl Server {
     /// Starts `request` through `next`, under `policy`. Its time runs from when it `arrived`, if
     /// the clock has been read for that.
     #[inline(always)]
-    pub(crate) fn serve<B, F, ResBody, E, H>(
+    pub(crate) fn serve<B, F, ResBody, E, H: Watcher>(
         &self,
         (policy, is_marked, arrived): (Option<&TimeoutPolicy>, bool, Option<Instant>),
         mut request: Request<Body<B>>,
-        headers: H,
+        headers: H::Watch,
         next: impl FnOnce(&mut Scope, Request<Body<B>>) -> Handler<F, Outcome<ResBody, E>>,
-    ) -> ResponseFuture<F, Outcome<ResBody, E>, Timer, H>
+    ) -> ResponseFuture<F, Outcome<ResBody, E>, TimeoutLayer, H>
     where
         F: Future<Output = Result<Response<ResBody>, E>> + Send + 'static,
         B: HttpBody,
@@ -120,7 +121,7 @@ impl Server {
         }
         let (shared, held) = (scope.share(), request.extensions().get().cloned());
         let handler = next(&mut scope, request);
-        let timed =
+        let timed: ResponseFuture<_, _, TimeoutLayer, ()> =
             ResponseFuture { handler, scope: Some(scope), timer: Timer::new(limits), headers: () };
         Handler::Durable { future: self.supervisor.marked(shared, tracker, held, responder, timed) }
     }

@@ -10,21 +10,23 @@ use pin_project_lite::pin_project;
 use super::limits::Limits;
 use crate::body::{Body, HttpBody};
 use crate::clock::{Sleep, poll_lazily};
-use crate::debug::opaque_debug;
 use crate::refusal::Rendering;
-use crate::work::{Action, Event, Outcome, Scope, Watch};
+use crate::timeout::TimeoutLayer;
+use crate::work::{Action, Event, Outcome, Scope, Watch, Watcher};
 
 pin_project! {
     /// The timeout's part in a request's future.
     #[derive(Default)]
-    pub struct Timer {
+    pub(crate) struct Timer {
         limits: Limits,
         #[pin]
         sleep: Option<Sleep>,
     }
 }
 
-opaque_debug!(Timer);
+impl Watcher for TimeoutLayer {
+    type Watch = Timer;
+}
 
 impl Timer {
     #[inline(always)]
