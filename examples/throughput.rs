@@ -66,7 +66,7 @@ where
 async fn decide(store: Shared, callers: u32) -> Result<(), StoreError> {
     let caller = store.digest(&[&fastrand::u32(..callers).to_be_bytes()]);
     let (limit, quota) = (callers.into(), Quota::new(u32::MAX.into(), MINUTE));
-    store.charge(&[Charge { caller, limit, quota, action: Action::Take(1) }]).await.map(drop)
+    store.charge(&[Charge::new(caller, limit, quota, Action::Take(1))]).await.map(drop)
 }
 
 /// Claims a new key and stores a response of 1 KiB.
@@ -74,7 +74,7 @@ async fn run_once(store: Shared) -> Result<(), StoreError> {
     let token = fastrand::u64(..);
     let id = store.digest(&[&token.to_be_bytes()]);
     let key = Key { caller: store.digest(&[&(token % 10_000).to_be_bytes()]), id };
-    let claim = Claim { key, fingerprint: id, token, committed: true, lease: MINUTE, ttl: MINUTE };
+    let claim = Claim::new(key, id, token, MINUTE, MINUTE);
     store.claim(&claim).await?;
     let saved = Saved { head: vec![1; 24].into(), body: vec![0; 1000].into() };
     store.update(&claim, &Change::Finish(Some(saved))).await.map(drop)

@@ -55,6 +55,7 @@ impl Action {
 
 /// Where one caller stands in one limit, after an [`Action`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Standing {
     /// Whether the cost fitted. Always true of an action that cannot refuse or shadow.
     pub fits: bool,

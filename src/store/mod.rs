@@ -128,6 +128,7 @@ pub type Standings = SmallVec<[Standing; 3]>;
 
 /// An action on one caller's window in one limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Charge {
     /// Whose window.
     pub caller: Id,
@@ -140,6 +141,11 @@ pub struct Charge {
 }
 
 impl Charge {
+    /// A charge such as the layers make, to test a store with.
+    pub const fn new(caller: Id, limit: u64, quota: Quota, action: Action) -> Self {
+        Self { caller, limit, quota, action }
+    }
+
     /// Tells this window from the caller's others. Each algorithm of a limit has its own.
     #[inline]
     pub fn window(&self) -> u64 {
@@ -158,6 +164,7 @@ pub struct Key {
 
 /// One attempt to own a key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Claim {
     /// The key.
     pub key: Key,
@@ -173,8 +180,22 @@ pub struct Claim {
     pub ttl: Duration,
 }
 
+impl Claim {
+    /// A claim that starts out committed, to test a store with.
+    pub const fn new(
+        key: Key,
+        fingerprint: Id,
+        token: u64,
+        lease: Duration,
+        ttl: Duration,
+    ) -> Self {
+        Self { key, fingerprint, token, committed: true, lease, ttl }
+    }
+}
+
 /// A change that a key's owner makes.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Change {
     /// Starts the lease again.
     Renew,
@@ -200,6 +221,7 @@ pub struct Record {
 
 /// How far the request that claimed a key came.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Progress {
     /// Its lease holds.
     Running,

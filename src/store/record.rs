@@ -16,7 +16,8 @@ use crate::clock::FOREVER;
 /// use tower_steady::store::{Change, Claim, Id, Key, Progress, RecordState};
 ///
 /// # let (key, second) = (Key { caller: Id(1), id: Id(2) }, Duration::from_secs(1));
-/// # let claim = Claim { key, fingerprint: Id(3), token: 4, committed: false, lease: second, ttl: second };
+/// # let mut claim = Claim::new(key, Id(3), 4, second, second);
+/// # claim.committed = false;
 /// let claimed = RecordState::new(&claim, 0);
 /// let committed = claimed.update(&claim, &Change::Commit, 0).unwrap();
 ///

@@ -16,14 +16,10 @@ const RECORD: usize = 256;
 fn claim(caller: u8, key: u8) -> Claim {
     // These ids all meet in one table, under one hash.
     let id = |number: u8| Id(u128::from(number) << 120);
-    Claim {
-        key: Key { caller: id(caller), id: id(key) },
-        fingerprint: Id(0),
-        token: 1,
-        committed: false,
-        lease: secs(30),
-        ttl: secs(100),
-    }
+    changed!(
+        Claim::new(Key { caller: id(caller), id: id(key) }, Id(0), 1, secs(30), secs(100)),
+        committed = false
+    )
 }
 
 fn finish(size: usize) -> Change {
@@ -79,7 +75,7 @@ async fn the_last_eighth_of_the_store_is_kept_for_responses() {
 async fn a_lease_and_a_record_end_on_the_microsecond() {
     let (rig, tick) = (Rig::default(), std::time::Duration::from_micros(1));
     let store = rig.memory().build().unwrap();
-    let (open, committed) = (claim(1, 1), Claim { committed: true, ..claim(1, 2) });
+    let (open, committed) = (claim(1, 1), changed!(claim(1, 2), committed = true));
     for claim in [&open, &committed] {
         assert_eq!(store.claim(claim).await.unwrap(), None);
         // A claim whose answer was lost may be sent again.
@@ -252,9 +248,8 @@ async fn only_a_shadow_limit_that_is_used_up_reports_a_shadow_refusal() {
 async fn a_claim_sweeps_harder_before_it_is_refused_for_room_that_has_expired() {
     let rig = Rig::default();
     let store = rig.memory().max_caller_bytes(4 * RECORD).build().unwrap();
-    let in_shard = |shard: u128, caller, number| Claim {
-        key: Key { caller: Id(caller), id: Id(shard << 64 | number) },
-        ..claim(0, 0)
+    let in_shard = |shard: u128, caller, number| {
+        changed!(claim(0, 0), key = Key { caller: Id(caller), id: Id(shard << 64 | number) })
     };
     // The sweep meets two hundred records of others before it comes to this caller's four.
     let others = (1..=200).map(|number| in_shard(1, number, number));

@@ -324,12 +324,7 @@ async fn a_million_one_off_callers_stay_under_the_cap_and_reset_nobody() {
     assert_eq!(admitted(&app, 60, |_| call("GET /")).await, 60);
     let (mut rng, mut passed) = (fastrand::Rng::with_seed(1), 0);
     let mut one_off = async || {
-        let charge = Charge {
-            caller: Id(rng.u128(..)),
-            limit: 7,
-            quota: Quota::per_minute(60),
-            action: Action::Take(1),
-        };
+        let charge = Charge::new(Id(rng.u128(..)), 7, Quota::per_minute(60), Action::Take(1));
         store.charge(&[charge]).await.unwrap()[0].fits
     };
     for _ in 0..1_000_000 {

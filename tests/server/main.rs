@@ -1,5 +1,9 @@
 //! The server side, through the public API, on a manual clock.
 
+#[macro_use]
+#[path = "../common/changed.rs"]
+mod changed;
+
 mod addresses;
 mod bodies;
 mod callers;

@@ -48,7 +48,7 @@ impl App {
         let state = (runs.clone(), gate.clone());
         let handler = async move |Path(what): Path<String>| {
             state.0.fetch_add(1, SeqCst);
-            let unique = fastrand::u64(..).to_string();
+            let unique = crate::unique().to_string();
             match &*what {
                 "held" => state.1.acquire().await.map(|_| unique).unwrap().into_response(),
                 "same" => ([("x-answer", "42")], "hello").into_response(),

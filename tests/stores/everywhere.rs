@@ -134,16 +134,15 @@ async fn a_caller_who_fills_its_share_blocks_nobody_else(pair: &Pair) {
 async fn a_result_that_cannot_be_stored_never_runs_again(pair: &Pair) {
     let [one, other] = pair.clone().map(|store| {
         let policy = KeyPolicy::optional().max_response_bytes(2000);
-        App::new(stack(store).idempotency(|keys| keys.policy(policy)))
+        // With a lease this long, only the panic can settle its key in time.
+        App::new(stack(store).idempotency(|keys| keys.policy(policy).lease(crate::HOUR)))
     });
     assert_eq!(one.post("/large", "unlucky", "1").await.body.unwrap().len(), 100_000);
     assert_eq!(other.post("/large", "unlucky", "1").await.reason, Some(Reason::ResponseNotStored));
     assert_eq!(one.post("/broken", "unlucky", "2").await.body, None);
     assert_eq!(other.post("/broken", "unlucky", "2").await.reason, Some(Reason::ResponseNotStored));
     assert!(tokio::spawn(async move { one.post("/panic", "unlucky", "3").await }).await.is_err());
-    let settled = std::time::Instant::now() + Duration::from_secs(20);
     eventually("the panic has settled its key", async || {
-        assert!(std::time::Instant::now() < settled, "it was left to its lease");
         other.post("/panic", "unlucky", "3").await.reason == Some(Reason::OutcomeUnknown)
     })
     .await;

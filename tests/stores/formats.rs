@@ -140,7 +140,7 @@ async fn redis_reads_both_versions_and_refuses_what_it_cannot_read() {
         expect_an_error_and_no_run(&timed, &damage).await;
     }
 
-    let damaged = Charge { limit: 0xbad, ..charge() };
+    let damaged = changed!(charge(), limit = 0xbad);
     act(&timed.store, damaged, Action::Take(1)).await;
     let key = &redis.ask::<Vec<String>>("KEYS *0000bad").await[0];
     for damage in [format!("LSET {key} 0 0x03{}", "00".repeat(48)), format!("SET {key} text")] {

@@ -1,5 +1,9 @@
 //! The stores against real servers, which each test starts for itself. `tests/run` installs them.
 
+#[macro_use]
+#[path = "../common/changed.rs"]
+mod changed;
+
 mod app;
 mod everywhere;
 mod formats;
@@ -17,6 +21,7 @@ mod topology;
 mod windows;
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use tower_steady::store::{Action, Charge, Claim, Id, Key, Saved, Standing};
@@ -52,29 +57,28 @@ fn logged() -> impl Fn() -> String {
     || String::from_utf8_lossy(&TEXT.lock().unwrap()).into_owned()
 }
 
-fn random_id() -> Id {
-    Id(fastrand::u128(..))
+/// A number that no other call returns. Its bits are spread, as a digest's are.
+fn unique() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Relaxed).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+fn new_id() -> Id {
+    Id(u128::from(unique()) << 64 | u128::from(unique()))
 }
 
 /// A new caller's request, against 100 an hour.
 fn charge() -> Charge {
-    Charge { caller: random_id(), limit: 1, quota: Quota::per_hour(100), action: Action::Take(1) }
+    Charge::new(new_id(), 1, Quota::per_hour(100), Action::Take(1))
 }
 
 async fn act(store: &impl Store, charge: Charge, action: Action) -> Standing {
-    store.charge(&[Charge { action, ..charge }]).await.unwrap()[0]
+    store.charge(&[changed!(charge, action = action)]).await.unwrap()[0]
 }
 
 /// A new caller's claim.
 fn claim() -> Claim {
-    Claim {
-        key: Key { caller: random_id(), id: random_id() },
-        fingerprint: random_id(),
-        token: fastrand::u64(..),
-        committed: true,
-        lease: HOUR,
-        ttl: HOUR,
-    }
+    Claim::new(Key { caller: new_id(), id: new_id() }, new_id(), unique(), HOUR, HOUR)
 }
 
 fn saved(size: usize) -> Option<Saved> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use tower_steady::store::{Action, Charge, PostgresStore, RedisStore};
+use tower_steady::store::{Action, PostgresStore, RedisStore};
 use tower_steady::{Limit, Quota, Reason, Store};
 
 use crate::app::{App, stack};
@@ -68,7 +68,7 @@ impl Rig {
     /// Uses up a new caller's quota through another server, and waits until `app` knows.
     async fn expect_shared_limits(&self, app: &App) {
         eventually("the limits are back on the store", async || {
-            let (caller, other) = (fastrand::u64(..).to_string(), self.app(Duration::from_secs(1)));
+            let (caller, other) = (crate::unique().to_string(), self.app(Duration::from_secs(1)));
             for _ in 0..10 {
                 other.get(&caller).await;
             }
@@ -149,7 +149,7 @@ async fn a_killed_store_comes_back(mut rig: Rig) {
 async fn a_lost_reply_counts_once(rig: Rig) {
     let ([on_charge, on_claim, on_finish], claim) = (rig.marks, claim());
     // PostgreSQL answers for a shorter quota before its write is confirmed.
-    let charge = Charge { quota: Quota::per_day(100), ..charge() };
+    let charge = changed!(charge(), quota = Quota::per_day(100));
     act(&rig.store, charge, Action::Take(1)).await;
     rig.proxy.cut(Lose::Reply, on_charge);
     assert!(rig.store.charge(&[charge]).await.is_err());

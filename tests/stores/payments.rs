@@ -32,6 +32,7 @@ struct Tally {
 
 /// Pays one order after another, each until it is told that it was paid.
 async fn client(number: usize, port: u16, is_over: Arc<AtomicBool>) -> Tally {
+    let mut rng = fastrand::Rng::with_seed(number as u64);
     let (client, mut tally) =
         (reqwest::Client::builder().no_proxy().build().unwrap(), Tally::default());
     loop {
@@ -59,7 +60,7 @@ async fn client(number: usize, port: u16, is_over: Arc<AtomicBool>) -> Tally {
             Ok(other) => panic!("{order}: {other:?}"),
             Err(error) => tally.cut_off += usize::from(!error.is_connect()),
         }
-        tokio::time::sleep(Duration::from_millis(fastrand::u64(5..40))).await;
+        tokio::time::sleep(Duration::from_millis(rng.u64(5..40))).await;
     }
 }
 
@@ -106,9 +107,10 @@ fn survives_kills(runtime: &Runtime, store: &str, payments: impl Future<Output =
     let is_over = Arc::new(AtomicBool::new(false));
     let clients =
         Vec::from_iter((0..6).map(|number| runtime.spawn(client(number, port, is_over.clone()))));
+    let mut rng = fastrand::Rng::with_seed(1);
     for _ in 0..100 {
         let _server = start();
-        std::thread::sleep(Duration::from_micros(fastrand::u64(10_000..150_000)));
+        std::thread::sleep(Duration::from_micros(rng.u64(10_000..150_000)));
     }
     let _server = start();
     is_over.store(true, Relaxed);
@@ -152,7 +154,7 @@ impl Shop {
             let trouble = if flag.swap(false, Relaxed) { &*trouble } else { "" };
             let mut sale = pool.begin().await.unwrap();
             sale.execute("INSERT INTO sales DEFAULT VALUES").await.unwrap();
-            let response = Response::new(fastrand::u64(..).to_string());
+            let response = Response::new(crate::unique().to_string());
             match trouble {
                 "constraint" => {
                     _ = sale.execute("INSERT INTO sales (once) VALUES (1), (1)").await.unwrap()

@@ -9,15 +9,13 @@ use futures_util::future::join_all;
 use http::Response;
 use sqlx::{Executor, PgPool};
 use tokio::sync::Semaphore;
-use tower_steady::store::{
-    Action, Change, Charge, Claim, Key, PostgresStore, Progress, StoreError, conformance,
-};
+use tower_steady::store::{Action, Change, Key, PostgresStore, Progress, StoreError, conformance};
 use tower_steady::{Quota, Store, Work};
 
 use crate::app::{request, send, stack};
 use crate::proxy::Proxy;
 use crate::servers::{Postgres, pool, postgres_url};
-use crate::{act, charge, claim, eventually, random_id, saved};
+use crate::{act, charge, claim, eventually, new_id, saved};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn sixteen_servers_create_the_tables_at_once() {
@@ -118,7 +116,7 @@ async fn a_crash_takes_no_key_or_long_quota_even_if_commits_do_not_wait_for_the_
     postgres.restart().await;
     assert_eq!(store.inspect(&finished.key).await.unwrap().unwrap().progress, Progress::Done(None));
 
-    let daily = Charge { quota: Quota::per_day(10), ..charge() };
+    let daily = changed!(charge(), quota = Quota::per_day(10));
     act(&store, daily, Action::Take(1)).await;
     postgres.restart().await;
     assert_eq!(act(&store, daily, Action::Take(1)).await.remaining, 8);
@@ -140,7 +138,7 @@ async fn applications_with_a_schema_each_share_nothing() {
     let (first, second) = (postgres.store().await, in_schema(&postgres, "blog").await.unwrap());
     let (one, charge) = (claim(), charge());
     for (store, token) in [(&first, 1), (&second, 2)] {
-        let claim = Claim { token, ..one };
+        let claim = changed!(one, token = token);
         assert_eq!(store.claim(&claim).await.unwrap(), None);
         assert!(store.update(&claim, &Change::Finish(None)).await.unwrap());
         assert_eq!(act(store, charge, Action::Take(1)).await.remaining, 99);
@@ -156,7 +154,7 @@ async fn records_that_an_operator_removes_leave_their_share() {
     let postgres = Postgres::start().await;
     let store = PostgresStore::builder(pool(postgres.port).await).max_caller_bytes(1024);
     let (store, claim) = (store.connect().await.unwrap(), claim());
-    let sibling = Claim { key: Key { id: random_id(), ..claim.key }, ..claim };
+    let sibling = changed!(claim, key = Key { id: new_id(), ..claim.key });
     for removal in ["TRUNCATE", "DELETE FROM", "TRUNCATE"] {
         assert_eq!(store.claim(&claim).await.unwrap(), None);
         store.update(&claim, &Change::Finish(saved(1024))).await.unwrap();

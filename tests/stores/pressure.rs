@@ -8,13 +8,13 @@ use futures_util::future::join_all;
 use sqlx::Executor;
 use tokio::sync::Barrier;
 use tower_steady::rate_limit::Outage;
-use tower_steady::store::{Action, Change, Claim, Key, PostgresStore, RedisStore, SqliteStore};
+use tower_steady::store::{Action, Change, Key, PostgresStore, RedisStore, SqliteStore};
 use tower_steady::{Limit, Quota, Reason, Store, Work};
 
 use crate::app::{App, request, send, stack};
 use crate::proxy::Proxy;
 use crate::servers::{Folder, Postgres, Redis, pool};
-use crate::{HOUR, act, charge, claim, eventually, logged, random_id, saved, sqlite};
+use crate::{HOUR, act, charge, claim, eventually, logged, new_id, saved, sqlite};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -201,8 +201,8 @@ async fn requests_at_once_stop_near_their_callers_share(kind: Kind) {
 }
 
 async fn a_share_warns_and_then_says_when_to_come_back(kind: Kind) {
-    let (rig, caller, log) = (kind.open(100_000).await, random_id(), logged());
-    let next = || Claim { key: Key { caller, id: random_id() }, ..claim() };
+    let (rig, caller, log) = (kind.open(100_000).await, new_id(), logged());
+    let next = || changed!(claim(), key = Key { caller, id: new_id() });
     while !log().contains(&format!("{:032x} holds", caller.0)) {
         let claim = next();
         assert_eq!(rig.store.claim(&claim).await.unwrap(), None);

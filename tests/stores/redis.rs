@@ -1,13 +1,13 @@
 //! One Redis server and its settings.
 
 use futures_util::future::join_all;
-use tower_steady::store::{Action, Change, Charge, Claim, Key, Progress, RedisStore};
+use tower_steady::store::{Action, Change, Key, Progress, RedisStore};
 use tower_steady::{Quota, Store};
 
 use crate::proxy::Proxy;
 use crate::sequences::Timed;
 use crate::servers::{Folder, Redis, free_port};
-use crate::{act, charge, claim, eventually, logged, random_id, saved};
+use crate::{act, charge, claim, eventually, logged, new_id, saved};
 
 /// How many commands of this name the server has run, in scripts too.
 async fn calls(redis: &Redis, command: &str) -> u32 {
@@ -19,7 +19,7 @@ async fn calls(redis: &Redis, command: &str) -> u32 {
 #[tokio::test]
 async fn concurrent_decisions_share_calls_and_stay_exact() {
     let redis = Redis::start("").await;
-    let (store, everyone) = (redis.store().await, Charge { action: Action::Take(3), ..charge() });
+    let (store, everyone) = (redis.store().await, changed!(charge(), action = Action::Take(3)));
     let own = [charge(), charge()];
     let requests = (0..1000).map(|turn| store.charge(&[own[turn % 2], everyone]));
     let admitted = join_all(requests).await.into_iter().map(Result::unwrap).filter(|it| it[1].fits);
@@ -27,7 +27,7 @@ async fn concurrent_decisions_share_calls_and_stay_exact() {
     left.sort_unstable();
     assert_eq!(left, Vec::from_iter((1..100).step_by(3)));
     assert!(calls(&redis, "time").await < 20 && calls(&redis, "lindex").await < 100);
-    let own = store.charge(&own.map(|it| Charge { action: Action::Spend(0), ..it })).await.unwrap();
+    let own = store.charge(&own.map(|it| changed!(it, action = Action::Spend(0)))).await.unwrap();
     assert_eq!(own[0].remaining + own[1].remaining, 200 - 33);
 }
 
@@ -35,7 +35,7 @@ async fn concurrent_decisions_share_calls_and_stay_exact() {
 async fn a_decision_reads_no_more_of_a_long_log_than_of_a_short_one() {
     let redis = Redis::start("").await;
     let mut timed = Timed::redis(&redis).await;
-    let hammering = Charge { quota: Quota::per_hour(20), ..charge() };
+    let hammering = changed!(charge(), quota = Quota::per_hour(20));
     let mut reads = Vec::new();
     for _ in 0..10 {
         redis.tell("CONFIG RESETSTAT").await;
@@ -88,8 +88,8 @@ async fn a_server_that_is_read_only_or_out_of_memory_for_a_while_is_used_again()
 #[tokio::test]
 async fn by_default_one_caller_gets_a_quarter_of_the_memory() {
     let redis = Redis::start("maxmemory 16mb").await;
-    let (store, caller, mut held) = (redis.store().await, random_id(), 0);
-    let next = || Claim { key: Key { caller, id: random_id() }, ..claim() };
+    let (store, caller, mut held) = (redis.store().await, new_id(), 0);
+    let next = || changed!(claim(), key = Key { caller, id: new_id() });
     while let claim = next()
         && store.claim(&claim).await.is_ok()
     {
@@ -133,9 +133,9 @@ async fn keys_go_when_their_time_is_up() {
     let (store, brief) = (redis.store().await, std::time::Duration::from_millis(200));
     let quota = Quota::new(5, brief);
     for quota in [quota, quota.fixed(), quota.smooth(5)] {
-        act(&store, Charge { quota, ..charge() }, Action::Take(1)).await;
+        act(&store, changed!(charge(), quota = quota), Action::Take(1)).await;
     }
-    store.claim(&Claim { lease: brief, ttl: brief, ..claim() }).await.unwrap();
+    store.claim(&changed!(claim(), lease = brief, ttl = brief)).await.unwrap();
     eventually("Redis is empty", async || redis.ask::<Vec<String>>("KEYS *").await.is_empty())
         .await;
 }
@@ -229,7 +229,7 @@ async fn a_lone_request_takes_one_round_trip_for_its_limits_and_two_for_a_new_ke
     let redis = Redis::start("").await;
     let proxy = Proxy::to(redis.port).await;
     let store = RedisStore::connect(("127.0.0.1", proxy.port)).await.unwrap();
-    let limits = || [charge(), Charge { quota: Quota::per_day(9).fixed(), ..charge() }];
+    let limits = || [charge(), changed!(charge(), quota = Quota::per_day(9).fixed())];
     // The first of each also opens a connection or sends a script.
     store.charge(&limits()).await.unwrap();
     store.claim(&claim()).await.unwrap();

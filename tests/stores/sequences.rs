@@ -128,7 +128,7 @@ async fn windows(stores: &mut [Timed], seed: u64, changes_quotas: bool) {
     let callers = [id(rng), id(rng)];
     let mut limits = Vec::from_iter((0..6).map(|limit| {
         let (caller, quota) = (callers[limit as usize / 3], quota(rng, limit, window));
-        (Charge { caller, limit, quota, action: Action::Reset }, Vec::new())
+        (Charge::new(caller, limit, quota, Action::Reset), Vec::new())
     }));
     let mut wait = 0u64;
     for step in 0..150 {
@@ -171,13 +171,8 @@ async fn records(stores: &mut [Timed], seed: u64) {
     let rng = &mut Rng::with_seed(seed);
     let key = Key { caller: id(rng), id: id(rng) };
     let (lease, ttl) = (Duration::from_hours(3), Duration::from_hours(5));
-    let claims = [true, false].map(|committed| Claim {
-        key,
-        fingerprint: id(rng),
-        token: rng.u64(..),
-        committed,
-        lease,
-        ttl,
+    let claims = [true, false].map(|committed| {
+        changed!(Claim::new(key, id(rng), rng.u64(..), lease, ttl), committed = committed)
     });
     for step in 0..400 {
         let (claim, pause, choice) =
@@ -223,7 +218,7 @@ async fn a_success_lifts_its_lockout_after_an_old_failure_has_left() {
     // In Redis these are logs of one part, of two, and of more.
     for units in [3, 20, 32, 33, 34, 65, 66, 79, 110] {
         let quota = Quota::per_minute(units).lockout(Duration::from_hours(1));
-        let charge = Charge { quota, ..charge() };
+        let charge = changed!(charge(), quota = quota);
         let mut step = async |pause, action| {
             agree(&mut stores, pause, units, async |it| act(&it.store, charge, action).await).await
         };
@@ -286,7 +281,7 @@ async fn a_steady_caller_and_its_refunds_are_exact_and_small_in_redis() {
     let redis = Redis::start("").await;
     let mut stores = [Timed::memory(), Timed::redis(&redis).await];
     let (rng, mut held) = (&mut Rng::with_seed(2), Vec::new());
-    let mut charge = Charge { quota: Quota::per_minute(600), ..charge() };
+    let mut charge = changed!(charge(), quota = Quota::per_minute(600));
     for step in 0..3500 {
         charge.action = match step < 1500 || held.is_empty() || rng.u8(..4) == 0 {
             true => Action::Take(1),
@@ -312,7 +307,7 @@ async fn a_store_whose_clock_steps_back_refills_nothing() {
     for mut timed in [Timed::redis(&redis).await, Timed::postgres(&postgres).await] {
         let minute = Quota::per_minute(10);
         for quota in [minute, minute.fixed(), minute.smooth(10)] {
-            let charge = Charge { quota, ..charge() };
+            let charge = changed!(charge(), quota = quota);
             for _ in 0..2 {
                 timed.advance(1000).await;
                 assert!(act(&timed.store, charge, Action::Take(5)).await.fits);

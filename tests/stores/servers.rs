@@ -20,7 +20,8 @@ use crate::eventually;
 /// Below the ports of outgoing connections, so that it stays free while its server restarts. The
 /// one 10,000 above it, which a cluster node takes too, is also free.
 pub fn free_port() -> u16 {
-    static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(10_000..19_000).into());
+    static NEXT: LazyLock<AtomicU16> =
+        LazyLock::new(|| (10_000 + (std::process::id() * 101 % 9_000) as u16).into());
     let is_free = |port| TcpListener::bind(("127.0.0.1", port)).is_ok();
     std::iter::repeat_with(|| NEXT.fetch_add(1, Relaxed))
         .find(|port| is_free(*port) && is_free(port + 10_000))

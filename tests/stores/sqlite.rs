@@ -11,7 +11,7 @@ use futures_util::future::join_all;
 use http::{Response, StatusCode};
 use sqlx::sqlite::SqliteConnectOptions;
 use sqlx::{AssertSqlSafe, ConnectOptions, Executor, Row, SqliteConnection};
-use tower_steady::store::{Action, Change, Claim, SqliteStore};
+use tower_steady::store::{Action, Change, SqliteStore};
 use tower_steady::{Limit, ManualClock, Quota, Store, Work};
 
 use crate::app::{App, request, send, stack};
@@ -87,7 +87,7 @@ async fn a_batch_with_one_lost_key_stores_the_other_results_once() {
     let store = SqliteStore::open(folder.path("steady.db")).await.unwrap();
     let [ours, taken, never, new] = [(); 4].map(|()| claim());
     join_all([ours, taken].map(|claim| store.claim(&claim))).await;
-    let thief = Claim { token: !taken.token, ..taken };
+    let thief = changed!(taken, token = !taken.token);
     let results = [ours, thief, never].map(|it| store.update(&it, &Change::Finish(saved(10))));
     let (stored, claimed) = tokio::join!(join_all(results), store.claim(&new));
     assert_eq!(Vec::from_iter(stored.into_iter().map(Result::unwrap)), [true, false, false]);
@@ -110,7 +110,7 @@ async fn a_wrong_path_is_named() {
 #[tokio::test]
 async fn expired_rows_give_their_space_back() {
     let (folder, clock, kept) =
-        (Folder::new(), ManualClock::new(), Claim { ttl: HOUR * 9, ..claim() });
+        (Folder::new(), ManualClock::new(), changed!(claim(), ttl = HOUR * 9));
     let path = folder.path("steady.db");
     let open = async || SqliteStore::builder(&path).clock(clock.clone()).open().await.unwrap();
     let store = open().await;
@@ -156,7 +156,7 @@ async fn an_effect_and_its_replay_exist_together_or_not_at_all() {
         let mut sale = store.begin().await.unwrap();
         sale.execute("INSERT INTO sales (id) VALUES (1)").await.unwrap();
         _ = sale.execute(AssertSqlSafe(headers["trouble"].to_str().unwrap())).await;
-        let response = Response::new(fastrand::u64(..).to_string());
+        let response = Response::new(crate::unique().to_string());
         store.commit(sale, &response).await.map(|()| response).or(Err(StatusCode::BAD_GATEWAY))
     };
     let router = Router::new().route("/", post(handler)).layer(steady);

@@ -17,7 +17,7 @@ use crate::{act, charge, claim, eventually, saved};
 /// Leaves a count of one and a finished record, both in one slot.
 async fn use_once(store: &RedisStore, charge: Charge) -> Claim {
     assert_eq!(act(store, charge, Action::Take(1)).await.remaining, 99);
-    let claim = Claim { key: Key { caller: charge.caller, ..claim().key }, ..claim() };
+    let claim = changed!(claim(), key = Key { caller: charge.caller, ..claim().key });
     assert_eq!(store.claim(&claim).await.unwrap(), None);
     assert!(store.update(&claim, &Change::Finish(saved(10))).await.unwrap());
     claim
@@ -25,7 +25,7 @@ async fn use_once(store: &RedisStore, charge: Charge) -> Claim {
 
 async fn expect_kept(store: &RedisStore, charge: Charge, claim: Claim) {
     assert_eq!(act(store, charge, Action::Take(1)).await.remaining, 98);
-    let record = store.claim(&Claim { token: 0, ..claim }).await.unwrap();
+    let record = store.claim(&changed!(claim, token = 0)).await.unwrap();
     assert_eq!(record.unwrap().progress, Progress::Done(saved(10)));
 }
 
@@ -40,7 +40,7 @@ async fn await_copy(primary: &Redis, replica: &Redis) {
 }
 
 async fn await_recovery(store: &RedisStore, beside: Charge) {
-    let probe = [Charge { limit: 99, action: Action::Spend(1), ..beside }];
+    let probe = [changed!(beside, limit = 99, action = Action::Spend(1))];
     eventually("the store finds the new primary", async || store.charge(&probe).await.is_ok())
         .await;
 }
@@ -55,12 +55,12 @@ async fn a_cluster_conforms_whatever_its_callers_are_called() {
     let small = builder().max_caller_bytes(conformance::SHARE as u64).connect();
     conformance::check_share(small.await.unwrap()).await;
 
-    let charges = ["a", "}x{", ""]
-        .map(|name| Charge { caller: store.digest(&[name.as_bytes()]), ..charge() });
+    let charges =
+        ["a", "}x{", ""].map(|name| changed!(charge(), caller = store.digest(&[name.as_bytes()])));
     for charge in charges {
         use_once(&store, charge).await;
     }
-    let all = Vec::from_iter(charges.iter().flat_map(|it| [*it, Charge { limit: 2, ..*it }]));
+    let all = Vec::from_iter(charges.iter().flat_map(|it| [*it, changed!(*it, limit = 2)]));
     let left = store.charge(&all).await.unwrap().into_iter().map(|it| it.remaining);
     assert_eq!(Vec::from_iter(left), [98, 99, 98, 99, 98, 99]);
     for node in &nodes {
@@ -212,7 +212,7 @@ async fn a_tls_cluster_may_redirect_to_addresses_that_its_certificate_does_not_n
     let client = redis::Client::build_with_tls(format!("rediss://localhost:{}", ports[0]), trusted);
     let store = RedisStore::connect(client.unwrap().get_connection_info().clone()).await.unwrap();
     for caller in 0..16 {
-        use_once(&store, Charge { caller: Id(caller << 120), ..charge() }).await;
+        use_once(&store, changed!(charge(), caller = Id(caller << 120))).await;
     }
     assert!(nodes[1].ask::<u32>("DBSIZE").await > 0);
 }

@@ -25,7 +25,7 @@ fn kinds() -> [Charge; 4] {
         Quota::per_hour(70).doubling_lockout(HOUR, 4 * HOUR),
         Quota::per_day(1 << 40).fixed(),
     ];
-    quotas.map(|quota| Charge { caller: Id(1), limit: 16, quota, action: Action::Reset })
+    quotas.map(|quota| Charge::new(Id(1), 16, quota, Action::Reset))
 }
 
 /// The actions of the fixtures, a second apart.
@@ -86,7 +86,7 @@ async fn each_kind_of_window_keeps_its_form_in_redis() {
 #[tokio::test]
 async fn a_long_log_of_version_1_opens_whole_in_redis() {
     let (redis, charge) =
-        (Redis::start("").await, Charge { quota: Quota::per_minute(600), ..charge() });
+        (Redis::start("").await, changed!(charge(), quota = Quota::per_minute(600)));
     let mut timed = Timed::redis(&redis).await;
     act(&timed.store, charge, Action::Take(1)).await;
     let key = &redis.ask::<Vec<String>>("KEYS steady:*").await[0];
@@ -111,7 +111,7 @@ async fn no_damage_to_a_window_in_redis_reaches_another_caller() {
     let mut timed = Timed::redis(&redis).await;
     let others = include_str!("v1/redis.txt").lines().filter(|line| line.contains(":w:"));
     let others = Vec::from_iter(others.map(|line| line.rsplit(' ').next().unwrap()));
-    let smooth = Charge { quota: Quota::per_hour(9).smooth(9), ..kinds()[0] };
+    let smooth = changed!(kinds()[0], quota = Quota::per_hour(9).smooth(9));
     act(&timed.store, smooth, Action::Take(1)).await;
     let sound = dump(&redis).await + REDIS;
     timed.advance(3_650_000_000).await;
@@ -134,7 +134,7 @@ async fn no_damage_to_a_window_in_redis_reaches_another_caller() {
         let actions =
             [Action::Take(1 << 39), Action::Forgive(50), Action::Spend(1), Action::Grant(1)];
         for damaged in kinds().into_iter().chain([smooth]) {
-            let requests = [Charge { action: actions[round % 4], ..damaged }, charge()];
+            let requests = [changed!(damaged, action = actions[round % 4]), charge()];
             let verdicts =
                 futures_util::future::join_all(requests.map(|it| timed.store.charge(&[it]))).await;
             assert!(
@@ -183,7 +183,7 @@ async fn a_request_in_a_full_window_adds_under_a_kilobyte_to_the_postgres_log() 
     let (postgres, rng) = (Postgres::start().await, &mut Rng::with_seed(1));
     let (mut timed, quota) = (Timed::postgres(&postgres).await, Quota::per_minute(620));
     let charges =
-        Vec::from_iter((0..CALLERS).map(|it| Charge { caller: Id(it), quota, ..charge() }));
+        Vec::from_iter((0..CALLERS).map(|it| changed!(charge(), caller = Id(it), quota = quota)));
     let position = async || -> f64 {
         postgres.ask("SELECT (pg_current_wal_insert_lsn() - '0/0')::text").await[0].parse().unwrap()
     };

@@ -139,12 +139,8 @@ fn decide<R, const N: usize>(
     let store = MemoryStore::new();
     let look = move |request: &Request<Body>| {
         let (caller, action) = (caller(&store, request), Action::Take(1));
-        let charges: [Charge; N] = std::array::from_fn(|at| Charge {
-            caller,
-            limit: at as u64,
-            quota: quotas[at],
-            action,
-        });
+        let charges: [Charge; N] =
+            std::array::from_fn(|at| Charge::new(caller, at as u64, quotas[at], action));
         black_box(&store.charge(&charges));
     };
     Before { inner, look }
@@ -187,7 +183,11 @@ fn refusal() -> impl Floor<Body, Body> {
 fn timeout<R>(inner: impl Floor<Own<Body>, R>) -> impl Floor<Body, Own<R>> {
     let look = |request: &Request<Body>| _ = black_box(request.headers().get(CONTENT_TYPE));
     let inner = MapRequest::new(inner, |request: Request<Body>| request.map(Either::Left));
-    MapFuture::new(Before { inner, look }, |future| Timed { future, due: Instant::now() + LIMIT, sleep: None })
+    MapFuture::new(Before { inner, look }, |future| Timed {
+        future,
+        due: Instant::now() + LIMIT,
+        sleep: None,
+    })
 }
 
 type Own<B> = Either<B, Full<Bytes>>;
@@ -247,14 +247,13 @@ where
             let caller = caller(&store, &request);
             let id = store
                 .digest(&[&caller.0.to_be_bytes(), request.headers()[IDEMPOTENCY_KEY].as_bytes()]);
-            let claim = Claim {
-                key: Key { caller, id },
-                fingerprint: Id(XxHash3_128::oneshot(&body)),
-                token: 1,
-                committed: true,
-                lease: LIMIT,
-                ttl: Duration::from_hours(24),
-            };
+            let claim = Claim::new(
+                Key { caller, id },
+                Id(XxHash3_128::oneshot(&body)),
+                1,
+                LIMIT,
+                Duration::from_hours(24),
+            );
             if let Some(Record { progress: Progress::Done(Some(saved)), .. }) =
                 store.claim(&claim).await.unwrap()
             {

@@ -55,6 +55,7 @@ opaque_debug!(KeyPolicy);
 
 /// The header that tells a replay from a first response.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Marker {
     /// `created` on the first response and `replayed` on each repeat.
     Status(HeaderName),

@@ -38,6 +38,7 @@ use crate::store::{Bounded, Store};
 /// let urgent = http::Request::get("http://localhost/me").extension(Priority::High).body(());
 /// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
 pub enum Priority {
     /// For a bulk job.
     Low,

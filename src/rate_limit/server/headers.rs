@@ -44,6 +44,7 @@ pub struct LimitHeaders {
 
 /// On which responses a header is sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum When {
     /// On none.
     Never,
@@ -55,6 +56,7 @@ pub enum When {
 
 /// How `X-RateLimit-Reset` is written. Each form is rounded up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Reset {
     /// Seconds since 1970.
     UnixSeconds,
