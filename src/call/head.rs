@@ -6,6 +6,8 @@ use std::ops::{Deref, DerefMut};
 use http::request::Parts;
 use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, Version};
 
+use crate::head::Head;
+
 pub(crate) struct RequestHead {
     pub(crate) method: Method,
     pub(crate) uri: Uri,
@@ -21,14 +23,20 @@ impl RequestHead {
         Self { method, uri, headers, extensions, version }
     }
 
-    /// A copy that has these `headers`.
     #[inline]
-    pub(crate) fn with(&self, headers: HeaderMap) -> Parts {
-        let (mut parts, ()) = Request::new(()).into_parts();
-        (parts.method, parts.uri) = (self.method.clone(), self.uri.clone());
-        (parts.version, parts.headers) = (self.version, headers);
-        parts.extensions = self.extensions.clone();
-        parts
+    pub(crate) fn view(&self) -> Head<'_> {
+        let Self { method, uri, headers, extensions, .. } = self;
+        Head { method, uri, headers, extensions }
+    }
+
+    /// A request with a copy of all but the `headers`.
+    #[inline(always)]
+    pub(crate) fn with<B>(&self, headers: HeaderMap, body: B) -> Request<B> {
+        let mut request = Request::new(body);
+        (*request.method_mut(), *request.uri_mut()) = (self.method.clone(), self.uri.clone());
+        (*request.version_mut(), *request.headers_mut()) = (self.version, headers);
+        *request.extensions_mut() = self.extensions.clone();
+        request
     }
 }
 

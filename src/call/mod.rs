@@ -18,7 +18,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::request::Parts;
 use http::{HeaderMap, Request, Response, Uri};
 
 pub(crate) use self::deadline::Deadline;
@@ -40,7 +39,8 @@ use crate::body::{Body, HttpBody};
 use crate::clock::Time;
 use crate::destination::{Destination, Destinations, Pacing};
 use crate::head::Head;
-use crate::wire::grpc;
+use crate::heap::boxed;
+use crate::wire::{allowance, grpc};
 use crate::work::Work;
 
 /// A request, and what the steps have found out about it.
@@ -49,15 +49,19 @@ pub(crate) struct Call {
     pub(crate) body: RequestBody,
     pub(crate) report: Report,
     pub(crate) context: Context,
-    /// Retrying has found that sending the request twice does no harm.
+    /// Sending the request twice does no harm.
     pub(crate) is_repeatable: bool,
+    /// The user judges each outcome, and may call for a pause even after a success.
+    pub(crate) has_classifier: bool,
+    /// The current attempt's response is [routine](allowance::is_routine).
+    pub(crate) is_routine: bool,
     /// Where the current attempt goes, if that is not where the request says.
     replica: Option<Box<Uri>>,
     destination: Option<Arc<Destination>>,
     /// What pacing made of the current attempt.
-    pub(crate) pacing: Option<Pacing>,
+    pub(crate) pacing: Option<Box<Pacing>>,
     /// The start of the current attempt's response, once it has been read.
-    pub(crate) excerpt: Option<Bytes>,
+    pub(crate) excerpt: Option<Box<Bytes>>,
 }
 
 /// What outer steps tell inner ones. Between separate layers it rides in the request's extensions.
@@ -99,26 +103,31 @@ const EXCERPT_BYTES: usize = 4096;
 const EXCERPT_PATIENCE: Duration = Duration::from_secs(5);
 
 impl Call {
+    /// Boxed, as it would otherwise be copied each time that its future is.
     #[inline]
-    pub(crate) fn new(request: Request<impl HttpBody>) -> Self {
+    pub(crate) fn new(request: Request<impl HttpBody>) -> Box<Self> {
         let (mut head, body) = request.into_parts();
-        Self {
-            body: RequestBody::new(Body::new(body)),
-            report: Report::begin(&head.extensions),
-            context: head.extensions.remove().unwrap_or_default(),
+        let body = RequestBody::new(Body::new(body));
+        let report = Report::begin(&head.extensions);
+        let context = head.extensions.remove().unwrap_or_default();
+        boxed(|| Self {
             head: RequestHead::new(head),
+            body,
+            report,
+            context,
             is_repeatable: false,
+            has_classifier: false,
+            is_routine: false,
             replica: None,
             destination: None,
             pacing: None,
             excerpt: None,
-        }
+        })
     }
 
     #[inline]
     pub(crate) fn request(&self) -> Head<'_> {
-        let RequestHead { method, uri, headers, extensions, .. } = &self.head;
-        Head { method, uri, headers, extensions }
+        self.head.view()
     }
 
     /// Where the current attempt goes, if that is not where the request says.
@@ -140,7 +149,7 @@ impl Call {
     /// The headers for the next attempt, which starts here.
     #[inline]
     pub(crate) fn next_headers(&mut self) -> HeaderMap {
-        (self.pacing, self.excerpt) = (None, None);
+        (self.pacing, self.excerpt, self.is_routine) = (None, None, false);
         let mut headers = self.head.headers.take();
         if let Some(deadline) = &self.context.deadline {
             deadline.refresh(&mut headers);
@@ -148,15 +157,11 @@ impl Call {
         headers
     }
 
-    /// Like [`next_headers`](Self::next_headers), with the rest of the head.
+    /// Ends the current attempt with `response`.
     #[inline]
-    fn next_head(&mut self) -> Parts {
-        let headers = self.next_headers();
-        let mut head = self.head.with(headers);
-        if let Some(uri) = self.replica() {
-            head.uri = uri.clone();
-        }
-        head
+    pub(crate) fn receive(&mut self, response: Response<Body>) -> Response<Body> {
+        self.is_routine = allowance::is_routine(response.status(), response.headers());
+        response
     }
 
     /// Takes on the request's `grpc-timeout` and, if it `inherits`, the deadline of the handler that
@@ -186,7 +191,7 @@ impl Call {
             let patience = EXCERPT_PATIENCE.min(self.time_left() / 2);
             let mut body = Peeked::new(std::mem::take(response.body_mut()));
             body.read(EXCERPT_BYTES, patience, time).await;
-            self.excerpt = Some(body.data().slice(..body.data().len().min(EXCERPT_BYTES)));
+            self.excerpt = Some(body.data().slice(..body.data().len().min(EXCERPT_BYTES)).into());
             *response.body_mut() = body.into_body();
         }
     }

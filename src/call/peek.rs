@@ -30,6 +30,11 @@ impl Peeked {
         Self { data: Bytes::new(), rest: Rest::Unread(body) }
     }
 
+    /// A body of `data` that tells no length.
+    pub(super) fn ended(data: Bytes) -> Self {
+        Self { data, rest: Rest::Ended(None) }
+    }
+
     /// Reads until `bytes` of data are in, the body is over, or `patience` has run out.
     pub(crate) async fn read(&mut self, bytes: usize, patience: Duration, time: &Time) {
         if !self.read_now(bytes) {
@@ -38,7 +43,7 @@ impl Peeked {
     }
 
     /// Like [`read`](Self::read), without waiting. Returns whether that was enough.
-    fn read_now(&mut self, bytes: usize) -> bool {
+    pub(super) fn read_now(&mut self, bytes: usize) -> bool {
         self.poll_fill(bytes, &mut Context::from_waker(Waker::noop())).is_ready()
     }
 

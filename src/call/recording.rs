@@ -11,11 +11,15 @@ use http::HeaderMap;
 use http_body::{Body as _, Frame, SizeHint};
 use parking_lot::Mutex;
 
+use super::Peeked;
 use crate::body::Body;
 use crate::heap::BoxError;
 
 /// What keeping one frame costs beyond its bytes. The cap bounds this overhead separately.
 const FRAME_OVERHEAD: usize = size_of::<Bytes>();
+
+/// How much of a gRPC request is read ahead.
+const UNARY_BYTES: usize = 64 << 10;
 
 /// The body of a call's request, for each of its attempts.
 pub(crate) struct RequestBody {
@@ -26,6 +30,8 @@ pub(crate) struct RequestBody {
 
 enum Source {
     Whole(Bytes),
+    /// A stream that has been read to its end. It is still sent without a length.
+    Read(Bytes),
     /// A stream that is not recorded. The first attempt takes it.
     Once(Body),
     Recorded(Handle),
@@ -66,12 +72,22 @@ impl RequestBody {
 
     /// The whole body, if it is in memory.
     pub(crate) fn bytes(&self) -> Option<&Bytes> {
-        if let Source::Whole(data) = &self.source { Some(data) } else { None }
+        if let Source::Whole(data) | Source::Read(data) = &self.source { Some(data) } else { None }
     }
 
-    /// Keeps up to `cap` bytes of a stream for later attempts.
-    pub(crate) fn record(&mut self, cap: usize) {
+    /// Keeps up to `cap` bytes of a stream for later attempts. One that `may_be_unary` is read
+    /// ahead, as it needs no recording if it is all there.
+    #[inline]
+    pub(crate) fn record(&mut self, cap: usize, may_be_unary: bool) {
         let Source::Once(source) = &mut self.source else { return };
+        if may_be_unary {
+            let mut peeked = Peeked::new(std::mem::take(source));
+            peeked.read_now(cap.min(UNARY_BYTES));
+            match peeked.into_body().into_bytes() {
+                Ok(data) => return self.source = Source::Read(data),
+                Err(body) => *source = body,
+            }
+        }
         self.source = Source::Recorded(Handle(Arc::new(Mutex::new(Tape {
             size: source.size_hint(),
             source: std::mem::take(source),
@@ -93,6 +109,7 @@ impl RequestBody {
         }
         match &mut self.source {
             Source::Whole(data) => Body::full(data.clone()),
+            Source::Read(data) => Body::boxed(Peeked::ended(data.clone())),
             Source::Once(body) => std::mem::take(body),
             Source::Recorded(Handle(tape)) => {
                 Body::boxed(Reader { attempt: tape.lock().reader.attempt, tape: tape.clone() })
@@ -117,7 +134,7 @@ impl RequestBody {
     pub(crate) fn rewind(&mut self, may: impl FnOnce() -> bool) -> Option<bool> {
         self.prepared = None;
         let tape = match &self.source {
-            Source::Whole(_) => return Some(may()),
+            Source::Whole(_) | Source::Read(_) => return Some(may()),
             Source::Once(_) => return None,
             Source::Recorded(Handle(tape)) => tape,
         };

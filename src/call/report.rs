@@ -172,13 +172,6 @@ impl Report {
         }
     }
 
-    /// Gives even a plain call's response its report, for clients whose users cannot call [`Report::of`].
-    #[cfg(any(feature = "reqwest", feature = "tonic"))]
-    pub(crate) fn show_in<B>(response: &mut Response<B>) {
-        let report = Self::of(response);
-        response.extensions_mut().insert(report);
-    }
-
     fn noting_replay<B>(mut self, response: &Response<B>) -> Self {
         if advice::is_replay(response.headers()) {
             self.state().is_replay = true;
@@ -195,7 +188,9 @@ impl Report {
     }
 
     pub(crate) fn set_held(&mut self, is_held: bool) {
-        self.state().is_held = is_held;
+        if is_held || !self.is_plain() {
+            self.state().is_held = is_held;
+        }
     }
 
     pub(crate) fn add_paced(&mut self, wait: Duration) {
@@ -216,7 +211,7 @@ impl Report {
         self.read(|state| (newest || state.is_held) && !state.was_sent)
     }
 
-    pub(super) fn is_plain(&self) -> bool {
+    pub(crate) fn is_plain(&self) -> bool {
         self.0.is_none()
     }
 }

@@ -90,24 +90,28 @@ where
     service.ready().await.map_err(|error| fail(Failed { error, evidence: None }))?;
     let trace = Arc::<Trace>::default();
     let sending = {
-        let (mut head, mut body) = (call.next_head(), call.body.play());
+        // A layer of ours further in watches for itself.
+        let is_watched = TypeId::of::<S::Error>() != TypeId::of::<CallError>();
+        let (headers, body) = (call.next_headers(), call.body.play());
+        let body =
+            if is_watched { Body::boxed(Traced { body, trace: trace.clone() }) } else { body };
+        let mut request = call.head.with(headers, body);
+        if let Some(uri) = call.replica() {
+            *request.uri_mut() = uri.clone();
+        }
         if may_have_layers && !call.report.is_plain() {
-            head.extensions.insert(call.report.clone());
+            request.extensions_mut().insert(call.report.clone());
         }
         if may_have_layers && !call.context.is_evident() {
-            head.extensions.insert(call.context.clone());
+            request.extensions_mut().insert(call.context.clone());
         }
-        // A layer of ours further in watches for itself.
-        if TypeId::of::<S::Error>() != TypeId::of::<CallError>() {
-            body = Body::boxed(Traced { body, trace: trace.clone() });
-            match () {
-                () if head.method.is_safe() => {}
-                // It is retried anyway, so the worst can be assumed.
-                () if call.is_repeatable => trace.was_copied.store(true, Relaxed),
-                () => drop(head.extensions.insert(CopyDetector(trace.clone()))),
-            }
+        match () {
+            () if !is_watched || call.head.method.is_safe() => {}
+            // It is retried anyway, so the worst can be assumed.
+            () if call.is_repeatable => trace.was_copied.store(true, Relaxed),
+            () => drop(request.extensions_mut().insert(CopyDetector(trace.clone()))),
         }
-        service.call(Request::from_parts(head, body))
+        service.call(request)
     };
     match sending.await {
         Ok(mut response) => {
@@ -115,7 +119,7 @@ where
                 call.pacing = response.extensions_mut().remove();
                 call.report.adopt(|| response.extensions().get());
             }
-            Ok(response.map(Body::new))
+            Ok(call.receive(response.map(Body::new)))
         }
         Err(error) => {
             if may_have_layers {

@@ -77,6 +77,11 @@ pub(crate) struct Answer {
     pub(crate) lane: Option<Lane>,
 }
 
+impl Answer {
+    /// A success that says nothing about any quota.
+    pub(crate) const ROUTINE: Self = Self { signal: Signal::NONE, is_success: true, lane: None };
+}
+
 impl Account {
     #[inline]
     fn partition(&mut self, key: u64, now: Instant) -> &mut Partition {

@@ -171,13 +171,17 @@ impl Destinations {
     /// The record of `uri`'s origin. A URI that names none goes wherever its `transport` leads.
     pub(crate) fn get(&self, uri: &Uri, transport: u64, time: &Time) -> Arc<Destination> {
         let (scheme, (host, port)) = (uri.scheme_str().unwrap_or(""), host_and_port(uri));
-        let within = if uri.authority().is_none() { transport } else { port.into() };
-        let key = [scheme, host].into_iter().fold(within, |within, name| {
-            match name.bytes().any(|byte| byte.is_ascii_uppercase()) {
-                true => self.key(within, name.to_ascii_lowercase().as_bytes()),
-                false => self.key(within, name.as_bytes()),
-            }
-        });
+        let key_of = |within, name: &str| match name.bytes().any(|it| it.is_ascii_uppercase()) {
+            true => self.key(within, name.to_ascii_lowercase().as_bytes()),
+            false => self.key(within, name.as_bytes()),
+        };
+        let within = match scheme {
+            _ if uri.authority().is_none() => transport,
+            "http" => port.into(),
+            "https" => !u64::from(port),
+            other => key_of(port.into(), other),
+        };
+        let key = key_of(within, host);
         let new = || {
             let origin = uri.scheme_str().map(|scheme| format!("{scheme}://{host}:{port}"));
             let origin = origin.unwrap_or_default().to_ascii_lowercase();

@@ -102,7 +102,7 @@ fn call(windows: &mut Windows, endpoint: u64, signal: Signal, now: Instant) {
 /// What is left of 10, with a wait of a second if that is nothing.
 fn left(remaining: u32, name: Option<u64>) -> Signal {
     let allowance = Some(Allowance { remaining, limit: Some(10), reset: Some(SECOND), name });
-    Signal { allowance, wait: (remaining == 0).then_some(SECOND), ..Signal::default() }
+    Signal { allowance, wait: (remaining == 0).then_some(SECOND), ..Signal::NONE }
 }
 
 #[test]
@@ -254,7 +254,7 @@ fn answered(signal: Signal) -> Answer {
 }
 
 fn refusal(scope: Scope) -> Signal {
-    Signal { is_refusal: true, wait: Some(SECOND), scope, ..Signal::default() }
+    Signal { is_refusal: true, wait: Some(SECOND), scope, ..Signal::NONE }
 }
 
 #[test]
@@ -277,7 +277,7 @@ fn after_a_pause_only_answers_to_new_requests_let_more_go() {
     account.finish(&refused, Some(&answered(refusal(Scope::Account))), start);
     let now = start + SECOND;
     account.admit(LANE, MEMORY, now).unwrap();
-    account.finish(&earlier, Some(&answered(Signal::default())), now);
+    account.finish(&earlier, Some(&answered(Signal::NONE)), now);
     assert_eq!(
         account.check(LANE, MEMORY, now),
         Err(Blocked::Account(Block::Answer(now + PATIENCE)))

@@ -120,7 +120,9 @@ impl Retrier {
 
     fn start<'a>(&'a self, call: &mut Call, policy: &'a RetryPolicy) -> Course<'a> {
         call.find_deadline(&self.time, true);
-        call.body.record(policy.recorded_bytes());
+        let is_grpc = Dialect::of(&call.head.headers).is_some();
+        call.body.record(policy.recorded_bytes(), is_grpc);
+        call.has_classifier = !policy.classifiers.is_empty();
         let key = call.head.headers.get(wire::IDEMPOTENCY_KEY);
         if let Some(key) = key.filter(|key| !key.as_bytes().trim_ascii().is_empty()) {
             let is_honoured =
@@ -131,8 +133,7 @@ impl Retrier {
             }
         }
         // tonic serves a method under any verb, so there the verb promises nothing.
-        let is_idempotent =
-            call.head.method.is_idempotent() && Dialect::of(&call.head.headers).is_none();
+        let is_idempotent = call.head.method.is_idempotent() && !is_grpc;
         call.is_repeatable = call.context.is_keyed
             || is_idempotent
             || self.repeatable.find(&call.request()).is_some();
@@ -206,6 +207,7 @@ impl Course<'_> {
     /// Tells the destination's health and budget of an attempt.
     fn note<E: Judged>(&self, call: &mut Call, result: &Result<Response<Body>, E>) {
         let contact = match result {
+            Ok(_) if call.is_routine => Some(Contact::Answered),
             Ok(response) if response.status().is_server_error() => Some(Contact::Failed),
             Ok(response) if grpc::status(response.headers()) == Some(grpc::UNAVAILABLE) => {
                 Some(Contact::Failed)
@@ -281,8 +283,7 @@ impl Course<'_> {
         if response.status().as_u16() < 400
             && error.is_none()
             && self.policy.classifiers.is_empty()
-            && (Dialect::of(headers).is_none()
-                || (trailers.is_none() && !headers.contains_key(grpc::STATUS)))
+            && ((call.is_routine && trailers.is_none()) || Dialect::of(headers).is_none())
         {
             return Err(None);
         }
@@ -296,7 +297,7 @@ impl Course<'_> {
             request: call.request(),
             status: Some(response.status()),
             headers: merged.as_ref().unwrap_or(headers),
-            body: peeked.map(Peeked::data).or(call.excerpt.as_ref()).map_or(&[], |data| data),
+            body: peeked.map(Peeked::data).or(call.excerpt.as_deref()).map_or(&[], |data| data),
             error: error.map(|error| &**error as _),
         };
         self.judge(call, &outcome, None)

@@ -35,7 +35,7 @@ pub(super) fn allow(
         && let Some(content) = call.body.bytes().cloned()
         && let Some(transport) = next.detach()
     {
-        let mut head = call.head.with(call.head.headers.clone());
+        let (mut head, ()) = call.head.with(call.head.headers.clone(), ()).into_parts();
         head.extensions.remove::<Report>();
         head.extensions.insert(call::Context::of_resumption(&call.context));
         *response.body_mut() = Body::boxed(Resuming {

@@ -74,16 +74,19 @@ fn handle<'a>(
     let (body, (mut head, ())) = (request.body_mut().take(), Request::new(()).into_parts());
     (head.method, head.uri) = (request.method().clone(), uri);
     (head.headers, head.extensions) = (std::mem::take(request.headers_mut()), extensions.clone());
-    let mut rest = Rest { template: request, has_body: body.is_some(), extensions, next, client };
+    let has_body = body.is_some();
+    let mut rest = boxed(|| Rest { template: request, has_body, extensions, next, client });
     let body = body.map(from_reqwest_body).unwrap_or_default();
     let mut call = Call::new(Request::from_parts(head, body));
     // A client's `default_headers` cannot be seen from here.
     call.context.transport = stack.id;
     Box::into_pin(boxed(|| async move {
-        let mut result = stack.steps.run(&mut call, &mut rest).await;
+        let mut result = stack.steps.run(&mut call, &mut *rest).await;
         call.report.deliver(&mut result);
         let mut response = result.map_err(|error| to_reqwest_error(error, rest.template.url()))?;
-        Report::show_in(&mut response);
+        // reqwest's response is of no use to `Report::of`.
+        let report = if call.is_routine { call.report } else { Report::of(&response) };
+        response.extensions_mut().insert(report);
         Ok(response.map(to_reqwest_body).into())
     }))
 }
@@ -122,7 +125,7 @@ impl Next for Rest<'_> {
             // Many bytes go as a stream to show their progress, but reqwest redirects only bytes.
             match call.body.bytes().filter(|_| is_redirect && is_stream).cloned() {
                 Some(data) => (sending, is_stream) = (self.start(call, Body::full(data)), false),
-                None => return Ok(from_reqwest(response)),
+                None => return Ok(call.receive(from_reqwest(response))),
             }
         }
     }

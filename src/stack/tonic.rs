@@ -70,7 +70,9 @@ where
         let call = self.0.call(request);
         Box::pin(async {
             let mut response = call.await.map_err(status)?;
-            Report::show_in(&mut response);
+            // tonic's response is of no use to `Report::of`.
+            let report = Report::of(&response);
+            response.extensions_mut().insert(report);
             Ok(response.map(response_body))
         })
     }

@@ -15,7 +15,7 @@ const REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
 
 /// A value's text, without the spaces and quotes that some servers add.
 pub(super) fn trimmed(value: &HeaderValue) -> Option<&str> {
-    Some(value.to_str().ok()?.trim().trim_matches('"'))
+    Some(value.to_str().ok()?.trim_ascii().trim_matches('"'))
 }
 
 pub(super) fn text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {

@@ -35,7 +35,7 @@ pub(crate) struct BucketLevel {
 }
 
 /// All that a response says about sending more.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Signal {
     /// The tightest one.
     pub(crate) allowance: Option<Allowance>,
@@ -53,6 +53,18 @@ pub(crate) struct Signal {
     pub(crate) scope: Scope,
 }
 
+impl Signal {
+    pub(crate) const NONE: Self = Self {
+        allowance: None,
+        buckets: [None; BUCKET_KINDS],
+        partitioning: None,
+        is_refusal: false,
+        is_overload: false,
+        wait: None,
+        scope: Scope::Quota,
+    };
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Partitioning {
     /// Each `model` in a request's JSON has its own quotas.
@@ -61,10 +73,9 @@ pub(crate) enum Partitioning {
     Resource,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Scope {
     /// Those that count in the reported quota.
-    #[default]
     Quota,
     /// Those with the same method and path.
     Endpoint,
@@ -111,8 +122,24 @@ const MAX_POLICIES: usize = 32;
 
 const GLOBAL: HeaderName = HeaderName::from_static("x-ratelimit-global");
 
-/// How the names in every dialect begin.
-const PREFIXES: [&str; 4] = ["x-rate", "ratelimit", "anthropic-ratelimit", "x-shopify-shop-api"];
+/// Whether `name` begins as those of some dialect do.
+#[inline]
+fn is_about_quota(name: &str) -> bool {
+    let starts = ["x-rate", "ratelimit", "anthropic-ratelimit", "x-shopify-shop-api"];
+    starts.iter().any(|start| name.starts_with(start))
+}
+
+/// Whether a response is a success with no quota, gRPC status, age or mark of a replay. Most are,
+/// and this one pass spares them a look-up of each.
+#[inline]
+pub(crate) fn is_routine(status: StatusCode, headers: &HeaderMap) -> bool {
+    let is_special = |name: &str| {
+        is_about_quota(name)
+            || name.starts_with("idempoten")
+            || matches!(name, "age" | "grpc-status")
+    };
+    status.is_success() && !headers.keys().any(|name| is_special(name.as_str()))
+}
 
 /// The headers that may be about a quota. Going through these few costs less than looking up each
 /// dialect's names.
@@ -122,7 +149,7 @@ impl<'a> Fields<'a> {
     fn of(headers: &'a HeaderMap) -> Self {
         let mut fields = SmallVec::new();
         for (name, value) in headers {
-            if PREFIXES.iter().any(|prefix| name.as_str().starts_with(prefix)) {
+            if is_about_quota(name.as_str()) {
                 fields.push((name.as_str(), value));
             }
         }
@@ -153,7 +180,7 @@ pub(crate) fn signal(
     // The status of a replay is about its original.
     let is_accepted = (status.is_success() && code.is_none()) || advice::is_replay(headers);
     if is_accepted && fields.0.is_empty() {
-        return Some(Signal::default());
+        return Some(Signal::NONE);
     }
     let now = now();
     let buckets = BUCKETS.map(|names| bucket(fields, names, now));
@@ -163,7 +190,7 @@ pub(crate) fn signal(
         Some(_) => Some(Partitioning::Resource),
         None => has_buckets.then_some(Partitioning::Model),
     };
-    let quotas = Signal { allowance, buckets, partitioning, ..Signal::default() };
+    let quotas = Signal { allowance, buckets, partitioning, ..Signal::NONE };
     let is_empty = allowance.is_some_and(|allowance| allowance.remaining == 0);
     if is_accepted && !is_empty {
         return Some(quotas);
@@ -293,10 +320,10 @@ fn structured(fields: &Fields<'_>) -> Vec<Allowance> {
         let lines: Vec<_> = fields.lines(name).map(HeaderValue::as_bytes).collect();
         lines.join(&b',')
     };
-    let state = field("ratelimit");
-    if state.is_empty() {
+    if fields.lines("ratelimit").next().is_none() {
         return Vec::new();
     }
+    let state = field("ratelimit");
     let seconds = |seconds: u32| Duration::from_secs(seconds.into());
     let Some(states) = items(&state) else {
         let entries: Dictionary = Parser::new(&state).parse().unwrap_or_default();
@@ -417,7 +444,7 @@ mod tests {
         for lines in
             ["x-ratelimit-remaining-tokens: -1", "ratelimit: api;r=-1", "ratelimit: limit=9"]
         {
-            assert_eq!(read(200, lines), Signal::default(), "{lines}");
+            assert_eq!(read(200, lines), Signal::NONE, "{lines}");
         }
         assert_eq!(
             signal(StatusCode::OK, &headers("age: 3\nx-ratelimit-remaining: 0"), b"", || NOW),

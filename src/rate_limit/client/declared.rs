@@ -14,6 +14,7 @@ use tokio::sync::Notify;
 use crate::body::Body;
 use crate::call::{CallError, Kind};
 use crate::destination::Block;
+use crate::heap::pinned;
 use crate::quota::{Action, Algorithm, Quota};
 use crate::rate_limit::counter::{Book, Counter, Outage};
 use crate::rate_limit::holding;
@@ -43,8 +44,6 @@ pub(super) struct Unit {
     cost: u64,
     stamp: u64,
 }
-
-pub(super) type Units = SmallVec<[Unit; 2]>;
 
 impl Unit {
     pub(super) fn new(limit: &Limit, caller: Id, quota: Quota, cost: u64) -> Self {
@@ -100,14 +99,14 @@ impl Declared {
     }
 
     /// Takes all of `units` or none.
-    pub(super) async fn take(self: &Arc<Self>, units: &Units) -> Taken {
+    pub(super) async fn take(self: &Arc<Self>, units: &[Unit]) -> Taken {
         let charges: Charges = units.iter().map(|unit| unit.charge).collect();
         let started = self.counter.start(&charges);
         if started.peek().is_some() || !units.iter().any(Unit::is_place) {
             return self.finish(started, &charges, units).await;
         }
         // Only the store's answer can name the place to give back, so it must outlive the call.
-        let (declared, units) = (self.clone(), units.clone());
+        let (declared, units) = (self.clone(), units.to_vec());
         let task = tokio::spawn(async move { declared.finish(started, &charges, &units).await });
         task.await.map_err(|error| CallError::new(Kind::Store, Some(error.into())))?
     }
@@ -116,7 +115,7 @@ impl Declared {
         self: &Arc<Self>,
         started: StoreFuture<Standings>,
         charges: &[Charge],
-        units: &Units,
+        units: &[Unit],
     ) -> Taken {
         let outage = |place: usize| units[place].outage.unwrap_or(self.counter.outage);
         let (standings, book) = match self.counter.finish_each(started, charges, outage).await {
@@ -148,14 +147,15 @@ impl Declared {
 struct Account {
     declared: Arc<Declared>,
     book: Book,
-    units: Units,
+    units: Vec<Unit>,
 }
 
 impl Account {
     /// Counts anew each unit for which `cost` names a cost.
     async fn recount(&mut self, cost: impl Fn(&Unit) -> Option<u64>) {
-        let (mut spent, mut refunded, mut places) =
-            (Charges::new(), Charges::new(), SmallVec::<[_; 3]>::new());
+        let mut spent = Charges::new();
+        let mut refunded = Charges::new();
+        let mut places = SmallVec::<[_; 3]>::new();
         let mut frees = false;
         for (place, unit) in self.units.iter_mut().enumerate() {
             let Some(cost) = cost(unit) else { continue };
@@ -196,7 +196,7 @@ impl Account {
     /// Recounts in the background if the store takes time, so that no response waits for it.
     fn close(mut self, cost: impl Fn(&Unit) -> Option<u64> + Send + 'static) {
         let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
-        let mut work = Box::pin(async move { self.recount(cost).await });
+        let mut work = pinned(|| async move { self.recount(cost).await });
         if work.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
             runtime.spawn(work);
         }
@@ -226,7 +226,7 @@ impl Held {
         while let Some(step) = step.map(|step| step.min(left)).filter(|step| !step.is_zero()) {
             time.sleep(step).await;
             left -= step;
-            account.recount(|unit| unit.is_window().then_some(unit.cost)).await;
+            Box::pin(account.recount(|unit| unit.is_window().then_some(unit.cost))).await;
         }
         self.has_arrived = true;
     }
@@ -234,8 +234,8 @@ impl Held {
     /// Settles the cost, and returns the places in flight, if any, for the response's body to hold.
     pub(super) fn answered(mut self, response: &response::Parts) -> Option<Self> {
         let account = self.account.as_mut()?;
-        let (places, others): (Units, Units) = account.units.drain(..).partition(Unit::is_place);
-        account.units = places;
+        let places = account.units.extract_if(.., |unit| unit.is_place()).collect();
+        let others = std::mem::replace(&mut account.units, places);
         let costs = others.iter().filter_map(|unit| {
             let settled = unit.settle.as_ref().and_then(|settle| settle(response));
             let settled = settled.filter(|cost| *cost != unit.cost);

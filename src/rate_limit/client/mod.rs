@@ -54,6 +54,8 @@ pub(crate) struct Client {
     rules: Table<Vec<Limit>>,
     caller: Option<Caller>,
     declared: Arc<Declared>,
+    /// The user named none, so the limits are in memory and it always answers at once.
+    has_own_store: bool,
     destinations: Arc<Destinations>,
     /// A call waits in the queue of its lane. The first of each lane also waits in shared queues.
     lane_queues: WaitQueues,
@@ -226,11 +228,13 @@ impl ClientRateLimitBuilder {
         }
         let rules = Limit::table(self.routes, &self.limits, Limit::for_client)?;
         let store_timeout = self.store_timeout.unwrap_or(Bounded::TIMEOUT);
+        let has_own_store = self.store.is_none();
         let store = Bounded::new(self.store, self.time.unwrap_or_default(), store_timeout)?;
         let side = Client {
             rules,
             caller: self.caller,
             declared: Declared::new(Counter::new(store, self.outage), self.max_transit),
+            has_own_store,
             destinations,
             lane_queues: WaitQueues::new(self.max_waiters),
             shared_queues: WaitQueues::new(usize::MAX),

@@ -1,9 +1,10 @@
 //! Lets an attempt go once there is room for it, and learns from its response.
 
+use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Instant;
 
-use futures_util::future::{Either, select};
 use http::Response;
 use http::header::RETRY_AFTER;
 
@@ -11,18 +12,24 @@ use super::Client;
 use super::declared::Held;
 use crate::body::Body;
 use crate::call::{Call, CallError, Next, Step};
-use crate::destination::{Answer, Destination, Pacing, Permit};
+use crate::destination::{Account, Answer, Destination, Pacing, Permit};
 use crate::wire::allowance::{self, Partitioning};
 use crate::wire::{advice, grpc};
 
-/// An attempt that counts as in flight until it has landed or is dropped.
-pub(super) struct InFlight<'a> {
+/// The account that an attempt counts in.
+pub(super) struct Target<'a> {
     pub(super) side: &'a Client,
     pub(super) destination: Arc<Destination>,
     pub(super) account: u64,
-    /// What the server was known to count apart when the attempt went.
+    /// What the server was known to count apart when the attempt began.
     pub(super) partitioning: Option<Partitioning>,
-    pub(super) permit: Option<Permit>,
+}
+
+/// An attempt that counts as in flight until it has landed or is dropped.
+struct InFlight<'a> {
+    target: Target<'a>,
+    permit: Option<Permit>,
+    held: Option<Box<Held>>,
 }
 
 impl Step for Arc<Client> {
@@ -34,25 +41,34 @@ impl Step for Arc<Client> {
         next: &mut impl Next<Error = CallError>,
     ) -> Result<Response<Body>, CallError> {
         let Some(limits) = self.rules.find(&call.request()) else { return next.send(call).await };
-        let mut attempt = self.prepare(call);
-        let mut held = None;
-        if !(limits.is_empty() && attempt.go_at_once(call)) {
-            // Boxed, so that the calls which need not wait carry no room for waiting.
-            held = Box::pin(self.wait(call, &mut attempt, limits, next)).await?;
-        }
-        let mut result = match &mut held {
-            None => next.send(call).await,
-            Some(held) => Box::pin(send_holding(call, next, held)).await,
+        let target = self.target(call);
+        let mut attempt = 'admitted: {
+            if limits.is_empty()
+                && let permit @ Some(_) = target.go_at_once(call)
+            {
+                break 'admitted InFlight { target, permit, held: None };
+            }
+            let (permit, held) = target.wait(call, limits, next).await?;
+            InFlight { target, permit: Some(permit), held }
         };
-        let Ok(response) = &mut result else { return result };
+        let mut response = {
+            let mut sending = pin!(next.send(call));
+            let mut following = attempt.held.as_mut().map(|held| Box::pin(held.follow()));
+            poll_fn(move |cx| {
+                let poll = sending.as_mut().poll(cx);
+                following.take_if(|it| poll.is_ready() || it.as_mut().poll(cx).is_ready());
+                poll
+            })
+            .await?
+        };
         if matches!(response.status().as_u16(), 403 | 429)
             && !response.headers().contains_key(RETRY_AFTER)
         {
-            Box::pin(call.read_excerpt(response, self.time())).await;
+            Box::pin(call.read_excerpt(&mut response, self.time())).await;
         }
-        call.pacing = attempt.land(call, response);
-        let Some(held) = held else { return result };
-        let (parts, body) = result?.into_parts();
+        attempt.land(call, &response);
+        let Some(held) = attempt.held.take() else { return Ok(response) };
+        let (parts, body) = response.into_parts();
         let body = match held.answered(&parts) {
             Some(places) => places.until_end_of(body),
             None => body,
@@ -61,88 +77,96 @@ impl Step for Arc<Client> {
     }
 }
 
-/// Keeps the declared units from leaving their windows while the request is on its way.
-async fn send_holding<N: Next>(
-    call: &mut Call,
-    next: &mut N,
-    held: &mut Held,
-) -> Result<Response<Body>, N::Error> {
-    match select(pin!(next.send(call)), pin!(held.follow())).await {
-        Either::Left((result, _)) => result,
-        Either::Right(((), sending)) => sending.await,
+impl Client {
+    fn target(&self, call: &mut Call) -> Target<'_> {
+        let destination = call.destination(&self.destinations, self.time()).clone();
+        let partitioning = destination.partitioning.get().copied();
+        Target { side: self, destination, account: self.account(call), partitioning }
     }
 }
 
-impl Client {
-    fn prepare(&self, call: &mut Call) -> InFlight<'_> {
-        let destination = call.destination(&self.destinations, self.time()).clone();
-        let partitioning = destination.partitioning.get().copied();
-        InFlight {
-            side: self,
-            destination,
-            account: self.account(call),
-            partitioning,
-            permit: None,
-        }
+impl Target<'_> {
+    #[inline]
+    pub(super) fn with_account<T>(&self, act: impl FnOnce(&mut Account, Instant) -> T) -> T {
+        let now = self.side.time().now();
+        act(self.destination.lock().account(self.account, now), now)
     }
+
+    /// Takes a permit, if there is one and no other call is waiting for it.
+    #[inline]
+    pub(super) fn go_at_once(&self, call: &Call) -> Option<Permit> {
+        let lane = self.side.lane(call, self.partitioning);
+        self.with_account(|account, now| match account.waiting {
+            0 => account.admit(lane, self.side.max_wait, now),
+            _ => None,
+        })
+    }
+
+    /// What a response says about sending more. `None` if it came from a cache.
+    fn read(&self, call: &Call, response: &Response<Body>) -> Option<Answer> {
+        let (side, status, headers) = (self.side, response.status(), response.headers());
+        let server_time = || {
+            let date = advice::date(headers);
+            let known = self.with_account(|account, now| account.server_time(date, now));
+            known.unwrap_or_else(|| side.time().unix())
+        };
+        let body = call.excerpt.as_deref().map_or(&[][..], |excerpt| excerpt);
+        let mut signal = allowance::signal(status, headers, body, server_time)?;
+        if let Some(wait) = signal.wait.filter(|wait| *wait > side.max_wait) {
+            let (origin, max_wait) = (&self.destination.origin, side.max_wait);
+            let warning = format_args!(
+                "{origin} asks for a wait of {wait:?}; it is asked again after {max_wait:?}"
+            );
+            side.long_wait.raise(side.time(), warning);
+            signal.wait = Some(max_wait);
+        }
+        let news = signal.partitioning.filter(|_| self.partitioning.is_none());
+        let lane = news.map(|news| {
+            let _ = self.destination.partitioning.set(news);
+            side.lane(call, Some(news))
+        });
+        let lane = lane.filter(|lane| lane.partition != 0);
+        Some(Answer { signal, is_success: is_success(response), lane })
+    }
+}
+
+fn is_success(response: &Response<Body>) -> bool {
+    response.status().as_u16() < 400 && grpc::status(response.headers()).unwrap_or(0) == 0
 }
 
 impl InFlight<'_> {
-    /// Takes a permit, if there is one and no other call is waiting for it.
-    fn go_at_once(&mut self, call: &Call) -> bool {
-        let (lane, now) = (self.side.lane(call, self.partitioning), self.side.time().now());
-        let mut state = self.destination.lock();
-        let account = state.account(self.account, now);
-        if account.waiting == 0 {
-            self.permit = account.admit(lane, self.side.max_wait, now);
-        }
-        self.permit.is_some()
-    }
-
-    fn land(&mut self, call: &Call, response: &Response<Body>) -> Option<Pacing> {
-        let (side, status, headers) = (self.side, response.status(), response.headers());
-        let (now, max_wait) = (side.time().now(), side.max_wait);
-        let server_time = || {
-            let (date, mut state) = (advice::date(headers), self.destination.lock());
-            let known = state.account(self.account, now).server_time(date, now);
-            known.unwrap_or_else(|| side.time().unix())
+    /// Learns from the response, and leaves in `call` what retrying may want to know.
+    fn land(&mut self, call: &mut Call, response: &Response<Body>) {
+        let target = &self.target;
+        let read;
+        let answer = if call.is_routine {
+            Some(&Answer::ROUTINE)
+        } else {
+            read = target.read(call, response);
+            read.as_ref()
         };
-        let body = call.excerpt.as_deref().unwrap_or_default();
-        let is_success = status.as_u16() < 400 && grpc::status(headers).unwrap_or(0) == 0;
-        let signal = allowance::signal(status, headers, body, server_time);
-        let mut answer = signal.map(|signal| Answer { signal, is_success, lane: None });
-        if let Some(Answer { signal, lane, .. }) = &mut answer {
-            if let Some(wait) = signal.wait.filter(|wait| *wait > max_wait) {
-                let origin = &self.destination.origin;
-                let warning = format_args!(
-                    "{origin} asks for a wait of {wait:?}; it is asked again after {max_wait:?}"
-                );
-                side.long_wait.raise(side.time(), warning);
-                signal.wait = Some(max_wait);
-            }
-            if let (None, Some(news)) = (self.partitioning, signal.partitioning) {
-                *lane = Some(side.lane(call, Some(news))).filter(|lane| lane.partition != 0);
-                let _ = self.destination.partitioning.set(news);
-            }
-        }
-        let (permit, mut state) = (self.permit.take()?, self.destination.lock());
-        let throttle = state.account(self.account, now).finish(&permit, answer.as_ref(), now);
-        Some(Pacing {
-            destination: self.destination.clone(),
-            account: self.account,
-            answered_at: now,
-            max_wait,
-            is_after_failure: !is_success,
-            throttle,
-        })
+        let Some(permit) = &self.permit else { return };
+        let (throttle, answered_at) =
+            target.with_account(|account, now| (account.finish(permit, answer, now), now));
+        self.permit = None;
+        let is_after_failure = !answer.map_or_else(|| is_success(response), |it| it.is_success);
+        call.pacing = (is_after_failure || call.has_classifier).then(|| {
+            Box::new(Pacing {
+                destination: target.destination.clone(),
+                account: target.account,
+                answered_at,
+                max_wait: target.side.max_wait,
+                is_after_failure,
+                throttle,
+            })
+        });
     }
 }
 
 impl Drop for InFlight<'_> {
     fn drop(&mut self) {
         if let Some(permit) = &self.permit {
-            let now = self.side.time().now();
-            self.destination.lock().account(self.account, now).finish(permit, None, now);
+            self.target.with_account(|account, now| account.finish(permit, None, now));
         }
     }
 }

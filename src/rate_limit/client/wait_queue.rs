@@ -48,13 +48,17 @@ pub(super) struct Place<'a> {
     queues: &'a WaitQueues,
     name: u64,
     priority: Priority,
-    deadline: Option<Instant>,
+    pub(super) deadline: Option<Instant>,
     rank: Option<Rank>,
 }
 
 impl WaitQueues {
     pub(super) fn new(capacity: usize) -> Self {
         Self { state: Mutex::default(), capacity }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.state.lock().waiting == 0
     }
 
     pub(super) fn place(

@@ -2,21 +2,22 @@
 
 use std::future::poll_fn;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::time::Instant;
 
+use futures_util::FutureExt;
 use tokio::sync::Notify;
 use tokio::sync::futures::Notified;
 
 use super::Client;
-use super::declared::{Held, Unit, Units};
-use super::service::InFlight;
+use super::declared::{Held, Unit};
+use super::service::Target;
 use super::wait_queue::{Place, Rejection};
-use crate::call::{Call, CallError, Kind, Next, Stop};
+use crate::call::{Call, CallError, Kind, Next, Report, Stop};
 use crate::clock::until;
-use crate::destination::{Account, Block, Blocked, Destination, Lane, Permit};
+use crate::destination::{Block, Blocked, Lane, Permit};
 use crate::head::Head;
+use crate::heap::boxed;
 use crate::observe;
 use crate::rate_limit::limit::Limit;
 
@@ -24,8 +25,7 @@ use crate::rate_limit::limit::Limit;
 /// shares with other lanes, so lanes take turns there, and one that is held stalls no other.
 struct Waiter<'a> {
     side: &'a Client,
-    destination: &'a Destination,
-    account: u64,
+    target: &'a Target<'a>,
     lane: Lane,
     units: Vec<Unit>,
     answered: Arc<Notify>,
@@ -48,42 +48,59 @@ fn queue_name(parts: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::default().hash_one(parts)
 }
 
-impl Client {
-    /// Waits until `attempt` has its permit, and returns what it holds in the declared `limits`.
+/// What lets an attempt go: its permit, and what it holds in the declared limits.
+type Admitted = (Permit, Option<Box<Held>>);
+
+impl Target<'_> {
+    /// Waits until the attempt may go.
     pub(super) async fn wait(
         &self,
         call: &mut Call,
-        attempt: &mut InFlight<'_>,
         limits: &[Limit],
         next: &mut impl Next,
-    ) -> Result<Option<Box<Held>>, CallError> {
-        let (time, started) = (self.time(), self.time().now());
+    ) -> Result<Admitted, CallError> {
+        let time = self.side.time();
         call.find_deadline(time, true);
-        call.report.set_held(true);
-        let deadline = call.context.deadline.as_ref().map(|deadline| time.after(deadline.left()));
-        let units = match limits {
-            [] => Vec::new(),
-            _ => releasing(next, Box::pin(self.units(limits, call.request()))).await,
-        };
-        let mut waiter = Waiter::new(call, attempt, units, deadline);
-        let admitted = releasing(next, pin!(waiter.admit(deadline))).await;
+        let units =
+            held_back(next, &mut call.report, pin!(self.side.units(limits, call.head.view())))
+                .await;
+        if let Some(admitted) = self.take_at_once(call, &units) {
+            call.report.set_held(false);
+            return Ok(admitted);
+        }
+        let started = time.now();
+        let mut waiter = Waiter::new(call, self, units);
+        let admitted = held_back(next, &mut call.report, pin!(waiter.admit())).await;
         if waiter.in_lane.has_joined() {
             let waited = time.now() - started;
             observe::time!("paced", waited);
             call.report.add_paced(waited);
         }
-        drop(waiter);
-        let (permit, held) = admitted.inspect_err(|error| {
+        call.report.set_held(admitted.is_err());
+        admitted.inspect_err(|error| {
             observe::count!("throttled");
             if let Kind::Throttled(_) = error.kind() {
                 call.report.set_stop(Stop::Deadline);
             }
-        })?;
-        attempt.permit = Some(permit);
-        call.report.set_held(false);
-        Ok(held)
+        })
     }
 
+    /// Takes `units` and a permit, if the store answers at once and no call is waiting.
+    fn take_at_once(&self, call: &Call, units: &[Unit]) -> Option<Admitted> {
+        let Client { declared, lane_queues, has_own_store, .. } = self.side;
+        if units.is_empty() || !has_own_store || !lane_queues.is_empty() {
+            return None;
+        }
+        let held = pin!(declared.take(units)).now_or_never()?.ok()?.ok()?;
+        let Some(permit) = self.go_at_once(call) else {
+            held.into_iter().for_each(Held::cancel);
+            return None;
+        };
+        Some((permit, held.map(Box::new)))
+    }
+}
+
+impl Client {
     async fn units(&self, limits: &[Limit], request: Head<'_>) -> Vec<Unit> {
         let mut units = Vec::new();
         for limit in limits.iter().filter(|limit| !limit.is_shadow()) {
@@ -95,62 +112,48 @@ impl Client {
     }
 }
 
-/// Awaits `future`. A call that has to wait holds nothing of its transport's.
-fn releasing<F: Future + Unpin>(
+/// Awaits `future`. A call that has to wait holds nothing of its transport's, and is not yet sent.
+fn held_back<F: Future>(
     next: &mut impl Next,
-    mut future: F,
+    report: &mut Report,
+    mut future: Pin<&mut F>,
 ) -> impl Future<Output = F::Output> {
     poll_fn(move |cx| {
-        let poll = std::pin::Pin::new(&mut future).poll(cx);
+        let poll = future.as_mut().poll(cx);
         if poll.is_pending() {
             next.release();
+            report.set_held(true);
         }
         poll
     })
 }
 
 impl<'a> Waiter<'a> {
-    fn new(
-        call: &Call,
-        attempt: &'a InFlight<'_>,
-        units: Vec<Unit>,
-        deadline: Option<Instant>,
-    ) -> Self {
-        let (side, destination, account) = (attempt.side, &*attempt.destination, attempt.account);
-        let (lane, now) = (side.lane(call, attempt.partitioning), side.time().now());
-        let (lane, answered) = {
-            let mut state = destination.lock();
-            let account = state.account(account, now);
+    fn new(call: &Call, target: &'a Target<'_>, units: Vec<Unit>) -> Self {
+        let (side, lane) = (target.side, target.side.lane(call, target.partitioning));
+        let (lane, answered) = target.with_account(|account, now| {
             account.waiting += 1;
             (account.enrol(lane, now), account.answered())
-        };
+        });
+        let deadline = call.context.deadline.as_ref().map(|it| side.time().after(it.left()));
         let priority = call.head.extensions.get().copied().unwrap_or_default();
         let counts: Vec<_> =
             units.iter().map(|unit| (unit.charge.caller, unit.charge.limit)).collect();
-        let (whose, shared) = ((destination.id, account), &side.shared_queues);
+        let (whose, shared) = ((target.destination.id, target.account), &side.shared_queues);
         Self {
             in_lane: side.lane_queues.place(queue_name((whose, lane, &counts)), priority, deadline),
             in_account: shared.place(queue_name(whose), priority, deadline),
             in_limits: shared.place(queue_name(&counts), priority, deadline),
             side,
-            destination,
-            account,
+            target,
             lane,
             units,
             answered,
         }
     }
 
-    fn with_account<T>(&self, act: impl FnOnce(&mut Account, Instant) -> T) -> T {
-        let now = self.side.time().now();
-        act(self.destination.lock().account(self.account, now), now)
-    }
-
-    async fn admit(
-        &mut self,
-        deadline: Option<Instant>,
-    ) -> Result<(Permit, Option<Box<Held>>), CallError> {
-        let time = self.side.time();
+    async fn admit(&mut self) -> Result<Admitted, CallError> {
+        let (time, deadline) = (self.side.time(), self.in_lane.deadline);
         let mut trying = pin!(async {
             loop {
                 if !self.in_lane.is_first() {
@@ -160,7 +163,7 @@ impl<'a> Waiter<'a> {
                     self.in_lane.wait().await.map_err(|rejection| self.error(rejection))?;
                 }
                 // Boxed, because few of the waiting calls are the first in their lane.
-                if let Some(admitted) = Box::pin(self.try_to_go()).await? {
+                if let Some(admitted) = Box::into_pin(boxed(|| self.try_to_go())).await? {
                     return Ok(admitted);
                 }
             }
@@ -171,32 +174,35 @@ impl<'a> Waiter<'a> {
     }
 
     /// Goes if it can. If not, it waits for a change and returns `None`.
-    async fn try_to_go(&mut self) -> Result<Option<(Permit, Option<Box<Held>>)>, CallError> {
+    async fn try_to_go(&mut self) -> Result<Option<Admitted>, CallError> {
         let (side, lane, answered) = (self.side, self.lane, self.answered.clone());
         // Made before looking, so that no change in between is missed.
         let (answered, freed) = (answered.notified(), side.declared.freed(&self.units).notified());
         let behind = Block::Answer(side.time().now());
-        let obstacle =
-            match self.with_account(|account, now| account.check(lane, side.max_wait, now)) {
-                Err(Blocked::Lane(block)) => Obstacle::Lane(block),
-                Err(Blocked::Account(block)) => Obstacle::Account(block),
-                Ok(()) if !self.in_account.is_first() => Obstacle::Account(behind),
-                Ok(()) if !self.units.is_empty() && !self.in_limits.is_first() => {
-                    Obstacle::Limits(behind)
+        let obstacle = match self
+            .target
+            .with_account(|account, now| account.check(lane, side.max_wait, now))
+        {
+            Err(Blocked::Lane(block)) => Obstacle::Lane(block),
+            Err(Blocked::Account(block)) => Obstacle::Account(block),
+            Ok(()) if !self.in_account.is_first() => Obstacle::Account(behind),
+            Ok(()) if !self.units.is_empty() && !self.in_limits.is_first() => {
+                Obstacle::Limits(behind)
+            }
+            Ok(()) => match self.take_units().await? {
+                Err(block) => Obstacle::Limits(block),
+                Ok(held) => {
+                    let permit = self
+                        .target
+                        .with_account(|account, now| account.admit(lane, side.max_wait, now));
+                    let Some(permit) = permit else {
+                        held.into_iter().for_each(Held::cancel);
+                        return Ok(None);
+                    };
+                    return Ok(Some((permit, held.map(Box::new))));
                 }
-                Ok(()) => match self.take_units().await? {
-                    Err(block) => Obstacle::Limits(block),
-                    Ok(held) => {
-                        let permit = self
-                            .with_account(|account, now| account.admit(lane, side.max_wait, now));
-                        let Some(permit) = permit else {
-                            held.into_iter().for_each(Held::cancel);
-                            return Ok(None);
-                        };
-                        return Ok(Some((permit, held.map(Box::new))));
-                    }
-                },
-            };
+            },
+        };
         let waited = self.wait_out(obstacle, answered, freed).await;
         waited.map(|()| None).map_err(|rejection| self.error(rejection))
     }
@@ -205,7 +211,7 @@ impl<'a> Waiter<'a> {
         if self.units.is_empty() {
             return Ok(Ok(None));
         }
-        self.side.declared.take(&Units::from(&self.units[..])).await
+        self.side.declared.take(&self.units).await
     }
 
     async fn wait_out(
@@ -258,6 +264,6 @@ impl<'a> Waiter<'a> {
 
 impl Drop for Waiter<'_> {
     fn drop(&mut self) {
-        self.with_account(|account, _| account.waiting -= 1);
+        self.target.with_account(|account, _| account.waiting -= 1);
     }
 }

@@ -1,6 +1,5 @@
 //! What any client that does our job must do for a call, whatever its transport.
 
-use std::collections::HashMap;
 use std::hint::black_box;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -11,13 +10,21 @@ use twox_hash::XxHash3_128;
 
 use super::TIMEOUT;
 
-/// The calls in flight and the latest latency, for each origin and credential.
-#[derive(Default)]
-pub(super) struct Accounts(Mutex<HashMap<u64, (u32, Duration)>>);
+/// The calls in flight and the latest latency, for each origin and credential. Those that fall in one
+/// slot share it.
+pub(super) struct Accounts(Mutex<Vec<(u32, Duration)>>);
+
+const SLOTS: usize = 4096;
+
+impl Default for Accounts {
+    fn default() -> Self {
+        Self(Mutex::new(vec![Default::default(); SLOTS]))
+    }
+}
 
 /// An attempt in flight, with a copy of its headers for a retry.
 pub(super) struct Attempt {
-    account: u64,
+    slot: usize,
     sent_at: Instant,
     _headers: Vec<u8>,
 }
@@ -31,19 +38,16 @@ impl Accounts {
         }
         let origin = XxHash3_128::oneshot(host.as_bytes()) as u64;
         let account = XxHash3_128::oneshot_with_seed(origin, headers[AUTHORIZATION].as_bytes());
-        let mut accounts = self.0.lock().unwrap();
-        if accounts.len() >= 4096 {
-            accounts.clear();
-        }
-        accounts.entry(account as u64).or_default().0 += 1;
-        Attempt { account: account as u64, sent_at: Instant::now(), _headers: black_box(copy) }
+        let slot = account as usize % SLOTS;
+        self.0.lock().unwrap()[slot].0 += 1;
+        Attempt { slot, sent_at: Instant::now(), _headers: black_box(copy) }
     }
 
     pub(super) fn land(&self, attempt: Attempt, headers: &HeaderMap) {
         black_box(headers.keys().any(|name| name.as_str().starts_with("x-ratelimit")));
         let latency = attempt.sent_at.elapsed();
-        let mut accounts = self.0.lock().unwrap();
-        accounts.entry(attempt.account).and_modify(|it| *it = (it.0 - 1, latency));
+        let account = &mut self.0.lock().unwrap()[attempt.slot];
+        *account = (account.0 - 1, latency);
     }
 }
 
