@@ -129,10 +129,8 @@ impl CallError {
     }
 
     /// An inner layer's report stays if the outer one has nothing to tell.
-    pub(super) fn set_report(&mut self, report: &Report) {
-        if !report.is_plain() {
-            self.report = report.clone();
-        }
+    pub(crate) fn with_report(self, report: &Report) -> Self {
+        if report.is_plain() { self } else { Self { report: report.clone(), ..self } }
     }
 }
 

@@ -29,13 +29,19 @@ impl RequestHead {
         Head { method, uri, headers, extensions }
     }
 
-    /// A request with a copy of all but the `headers`.
+    /// A request with this method and version.
     #[inline(always)]
-    pub(crate) fn with<B>(&self, headers: HeaderMap, body: B) -> Request<B> {
+    pub(crate) fn request<B>(
+        &self,
+        uri: Uri,
+        headers: HeaderMap,
+        extensions: Extensions,
+        body: B,
+    ) -> Request<B> {
         let mut request = Request::new(body);
-        (*request.method_mut(), *request.uri_mut()) = (self.method.clone(), self.uri.clone());
-        (*request.version_mut(), *request.headers_mut()) = (self.version, headers);
-        *request.extensions_mut() = self.extensions.clone();
+        (*request.method_mut(), *request.version_mut()) = (self.method.clone(), self.version);
+        (*request.uri_mut(), *request.headers_mut()) = (uri, headers);
+        *request.extensions_mut() = extensions;
         request
     }
 }
@@ -53,6 +59,12 @@ const SENSITIVE: u8 = b';';
 const END: u8 = b'\n';
 
 impl Headers {
+    /// A header that few requests have. Comparing a request's names is quicker than hashing this one.
+    #[inline]
+    pub(crate) fn rare(&self, name: &HeaderName) -> Option<&HeaderValue> {
+        self.keys().any(|it| it == name).then(|| self.get(name))?
+    }
+
     #[inline]
     pub(super) fn take(&mut self) -> HeaderMap {
         let Some(map) = self.map.take() else { return parse(&self.text) };

@@ -1,7 +1,7 @@
 //! One call of a client, over all its attempts: what the layers on that side share.
 //!
-//! Each layer's work is a [`Step`], which takes the [`Call`] and passes it to the [`Next`]. A stack
-//! chains its steps in one future. A layer that is used alone runs its one step in the same way.
+//! Each layer's work is a [`Step`], which takes the [`Call`] and passes it to the [`Next`]. The
+//! response comes back in the call too, so that no step has to move it. A stack chains its steps in one future. A layer that is used alone runs its one step in the same way.
 
 mod deadline;
 mod error;
@@ -47,6 +47,8 @@ use crate::work::Work;
 pub(crate) struct Call {
     pub(crate) head: RequestHead,
     pub(crate) body: RequestBody,
+    /// The answer to the current attempt, once that has returned `Ok`.
+    pub(crate) response: Response<Body>,
     pub(crate) report: Report,
     pub(crate) context: Context,
     /// Sending the request twice does no harm.
@@ -113,6 +115,7 @@ impl Call {
         boxed(|| Self {
             head: RequestHead::new(head),
             body,
+            response: Response::default(),
             report,
             context,
             is_repeatable: false,
@@ -159,9 +162,26 @@ impl Call {
 
     /// Ends the current attempt with `response`.
     #[inline]
-    pub(crate) fn receive(&mut self, response: Response<Body>) -> Response<Body> {
-        self.is_routine = allowance::is_routine(response.status(), response.headers());
-        response
+    pub(crate) fn receive(&mut self, response: Response<Body>) {
+        self.response = response;
+        self.is_routine = allowance::is_routine(self.response.status(), self.response.headers());
+    }
+
+    /// The call's response, with its report. [`Report::of`] needs none to tell of a plain call.
+    #[inline]
+    pub(crate) fn take_response(&mut self) -> Response<Body> {
+        if !self.report.is_plain() {
+            self.attach_report();
+        }
+        std::mem::take(&mut self.response)
+    }
+
+    pub(crate) fn attach_report(&mut self) {
+        let mut report = std::mem::replace(&mut self.report, Report::PLAIN);
+        if !self.is_routine {
+            report = report.noting_replay(&self.response);
+        }
+        self.response.extensions_mut().insert(report);
     }
 
     /// Takes on the request's `grpc-timeout` and, if it `inherits`, the deadline of the handler that
@@ -170,9 +190,14 @@ impl Call {
         if !std::mem::replace(&mut self.context.knows_deadline, true) {
             self.context.is_exempt = !inherits;
             let inherited = inherits.then(|| Work::current().time_to_live()).flatten();
-            let limits = grpc::timeout(&self.head.headers).into_iter().chain(inherited);
+            let limits = self.grpc_timeout().into_iter().chain(inherited);
             limits.for_each(|limit| self.shorten_deadline(time, limit));
         }
+    }
+
+    #[inline]
+    pub(crate) fn grpc_timeout(&self) -> Option<Duration> {
+        self.head.headers.rare(&grpc::TIMEOUT).and_then(|_| grpc::timeout(&self.head.headers))
     }
 
     pub(crate) fn shorten_deadline(&mut self, time: &Time, limit: Duration) {
@@ -186,13 +211,13 @@ impl Call {
     }
 
     /// Reads the start of an error's body into `excerpt`, and puts it back.
-    pub(crate) async fn read_excerpt(&mut self, response: &mut Response<Body>, time: &Time) {
+    pub(crate) async fn read_excerpt(&mut self, time: &Time) {
         if self.excerpt.is_none() {
             let patience = EXCERPT_PATIENCE.min(self.time_left() / 2);
-            let mut body = Peeked::new(std::mem::take(response.body_mut()));
+            let mut body = Peeked::new(std::mem::take(self.response.body_mut()));
             body.read(EXCERPT_BYTES, patience, time).await;
             self.excerpt = Some(body.data().slice(..body.data().len().min(EXCERPT_BYTES)).into());
-            *response.body_mut() = body.into_body();
+            *self.response.body_mut() = body.into_body();
         }
     }
 }

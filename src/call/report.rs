@@ -5,12 +5,11 @@ use std::time::Duration;
 use http::{Extensions, HeaderValue, Response};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::CallError;
 use crate::wire::advice;
 
 /// What happened in one call: its attempts, waits and key, and why retrying stopped.
 ///
-/// Take it from a response with [`Report::of`], or from an error with [`CallError::report`].
+/// Take it from a response with [`Report::of`], or from an error with [`CallError::report`](super::CallError::report).
 ///
 /// Clones share their contents. So a new report that you put in a request's extensions is filled in
 /// as that call proceeds, and can be read even after a gRPC status or after dropping the call.
@@ -154,25 +153,7 @@ impl Report {
         }
     }
 
-    /// Hands the report to whoever receives `result`.
-    #[inline]
-    pub(crate) fn deliver<B>(&self, result: &mut Result<Response<B>, CallError>) {
-        match result {
-            Ok(response) => self.attach_to(response),
-            Err(error) => error.set_report(self),
-        }
-    }
-
-    /// [`Report::of`] needs no extension to tell of a plain call.
-    #[inline]
-    pub(crate) fn attach_to<B>(&self, response: &mut Response<B>) {
-        if !self.is_plain() {
-            let report = self.clone().noting_replay(response);
-            response.extensions_mut().insert(report);
-        }
-    }
-
-    fn noting_replay<B>(mut self, response: &Response<B>) -> Self {
+    pub(super) fn noting_replay<B>(mut self, response: &Response<B>) -> Self {
         if advice::is_replay(response.headers()) {
             self.state().is_replay = true;
         }

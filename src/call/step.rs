@@ -29,17 +29,14 @@ pub(crate) trait Step: Clone + Send + Sync + 'static {
         &self,
         call: &mut Call,
         next: &mut impl Next<Error = CallError>,
-    ) -> impl Future<Output = Result<Response<Body>, CallError>> + Send;
+    ) -> impl Future<Output = Result<(), CallError>> + Send;
 }
 
 /// All that comes after a step. It ends in a transport.
 pub(crate) trait Next: Send {
     type Error: Judged;
 
-    fn send(
-        &mut self,
-        call: &mut Call,
-    ) -> impl Future<Output = Result<Response<Body>, Self::Error>> + Send;
+    fn send(&mut self, call: &mut Call) -> impl Future<Output = Result<(), Self::Error>> + Send;
 
     /// Gives back what the transport has reserved, because the call is about to wait.
     fn release(&mut self) {}
@@ -56,10 +53,7 @@ pub(crate) struct Chain<'a, T, N>(pub(crate) &'a T, pub(crate) &'a mut N);
 impl<T: Step, N: Next<Error = CallError>> Next for Chain<'_, T, N> {
     type Error = CallError;
 
-    fn send(
-        &mut self,
-        call: &mut Call,
-    ) -> impl Future<Output = Result<Response<Body>, CallError>> + Send {
+    fn send(&mut self, call: &mut Call) -> impl Future<Output = Result<(), CallError>> + Send {
         self.0.run(call, self.1)
     }
 
@@ -112,14 +106,15 @@ impl<T: Step, S: Transport> StepService<T, S> {
         }
         let mut last = Inner { service: inner, is_in_stack: T::IS_STACK };
         pinned(|| async move {
-            let mut result = step.run(&mut call, &mut last).await;
-            if let (false, Ok(response)) = (T::IS_STACK, &mut result)
-                && let Some(pacing) = call.pacing.take_if(|pacing| pacing.is_after_failure)
+            step.run(&mut call, &mut last)
+                .await
+                .map_err(|error| error.with_report(&call.report))?;
+            if !T::IS_STACK
+                && let Some(pacing) = call.pacing.take_if(|it| it.is_after_failure)
             {
-                response.extensions_mut().insert(pacing);
+                call.response.extensions_mut().insert(pacing);
             }
-            call.report.deliver(&mut result);
-            result
+            Ok(call.take_response())
         })
     }
 }
@@ -150,10 +145,7 @@ struct Inner<S> {
 impl<S: Transport> Next for Inner<S> {
     type Error = CallError;
 
-    fn send(
-        &mut self,
-        call: &mut Call,
-    ) -> impl Future<Output = Result<Response<Body>, CallError>> + Send {
+    fn send(&mut self, call: &mut Call) -> impl Future<Output = Result<(), CallError>> + Send {
         send_over(&mut self.service, call, !self.is_in_stack, Failed::into_call_error)
     }
 
@@ -182,7 +174,7 @@ impl Step for PassOn {
         &self,
         call: &mut Call,
         next: &mut impl Next<Error = CallError>,
-    ) -> impl Future<Output = Result<Response<Body>, CallError>> + Send {
+    ) -> impl Future<Output = Result<(), CallError>> + Send {
         next.send(call)
     }
 }

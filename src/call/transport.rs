@@ -1,6 +1,7 @@
 //! Hands an attempt to a tower service, and watches what becomes of it.
 
 use std::any::TypeId;
+use std::convert::Infallible;
 use std::error::Error;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -82,54 +83,56 @@ pub(crate) async fn send_over<S, B, E>(
     call: &mut Call,
     may_have_layers: bool,
     fail: impl Fn(Failed<S::Error>) -> E,
-) -> Result<Response<Body>, E>
+) -> Result<(), E>
 where
     S: Inner<Request<Body>, Response = Response<B>>,
     B: HttpBody,
 {
     service.ready().await.map_err(|error| fail(Failed { error, evidence: None }))?;
-    let trace = Arc::<Trace>::default();
-    let sending = {
-        // A layer of ours further in watches for itself.
-        let is_watched = TypeId::of::<S::Error>() != TypeId::of::<CallError>();
-        let (headers, body) = (call.next_headers(), call.body.play());
-        let body =
-            if is_watched { Body::boxed(Traced { body, trace: trace.clone() }) } else { body };
-        let mut request = call.head.with(headers, body);
-        if let Some(uri) = call.replica() {
-            *request.uri_mut() = uri.clone();
-        }
-        if may_have_layers && !call.report.is_plain() {
-            request.extensions_mut().insert(call.report.clone());
-        }
-        if may_have_layers && !call.context.is_evident() {
-            request.extensions_mut().insert(call.context.clone());
-        }
-        match () {
-            () if !is_watched || call.head.method.is_safe() => {}
-            // It is retried anyway, so the worst can be assumed.
-            () if call.is_repeatable => trace.was_copied.store(true, Relaxed),
-            () => drop(request.extensions_mut().insert(CopyDetector(trace.clone()))),
-        }
-        service.call(request)
-    };
-    match sending.await {
-        Ok(mut response) => {
-            if may_have_layers {
-                call.pacing = response.extensions_mut().remove();
-                call.report.adopt(|| response.extensions().get());
+    // A layer of ours further in watches for itself, and what cannot fail needs no watching.
+    let unwatched = [TypeId::of::<CallError>(), TypeId::of::<Infallible>()];
+    let trace = (!unwatched.contains(&TypeId::of::<S::Error>())).then(Arc::<Trace>::default);
+    match service.call(next_request(call, trace.as_ref(), may_have_layers)).await {
+        Ok(response) => {
+            call.receive(response.map(Body::new));
+            if may_have_layers && !call.response.extensions().is_empty() {
+                call.pacing = call.response.extensions_mut().remove();
+                call.report.adopt(|| call.response.extensions().get());
             }
-            Ok(call.receive(response.map(Body::new)))
+            Ok(())
         }
         Err(error) => {
             if may_have_layers {
                 call.report.adopt(|| Some(CallError::find(Fault::view(&error)?)?.report()));
             }
-            let (was_written, was_copied) =
-                (trace.was_written.load(Relaxed), trace.was_copied.load(Relaxed));
+            let Trace { was_written, was_copied } = &*trace.unwrap_or_default();
+            let (was_written, was_copied) = (was_written.load(Relaxed), was_copied.load(Relaxed));
             Err(fail(Failed { error, evidence: Some(Evidence { was_written, was_copied }) }))
         }
     }
+}
+
+#[inline(always)]
+fn next_request(call: &mut Call, trace: Option<&Arc<Trace>>, tells_layers: bool) -> Request<Body> {
+    let mut extensions = call.head.extensions.clone();
+    if tells_layers && !call.report.is_plain() {
+        extensions.insert(call.report.clone());
+    }
+    if tells_layers && !call.context.is_evident() {
+        extensions.insert(call.context.clone());
+    }
+    let mut body = call.body.play();
+    if let Some(trace) = trace {
+        body = Body::boxed(Traced { body, trace: trace.clone() });
+        match () {
+            () if call.head.method.is_safe() => {}
+            // It is retried anyway, so the worst can be assumed.
+            () if call.is_repeatable => trace.was_copied.store(true, Relaxed),
+            () => drop(extensions.insert(CopyDetector(trace.clone()))),
+        }
+    }
+    let (uri, headers) = (call.replica().unwrap_or(&call.head.uri).clone(), call.next_headers());
+    call.head.request(uri, headers, extensions, body)
 }
 
 #[derive(Default)]

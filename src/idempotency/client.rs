@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use http::{HeaderName, HeaderValue, Response};
+use http::{HeaderName, HeaderValue};
 use tower_layer::Layer;
 use uuid::Uuid;
 
 use super::IdempotencyLayer;
-use crate::body::Body;
 use crate::call::{Call, CallError, ClientService, Next, Runs, Step};
 use crate::config::{ConfigError, header_name};
 use crate::debug::opaque_debug;
@@ -94,7 +93,7 @@ impl<S> Layer<S> for IdempotencyLayer<side::Client> {
 
 impl Client {
     fn key(&self, call: &mut Call) -> Option<HeaderValue> {
-        let own = call.head.headers.get(&self.header);
+        let own = call.head.headers.rare(&self.header);
         if let Some(own) = own.filter(|key| !key.as_bytes().trim_ascii().is_empty()) {
             return Some(own.clone());
         }
@@ -115,7 +114,7 @@ impl Step for Arc<Client> {
         &self,
         call: &mut Call,
         next: &mut impl Next<Error = CallError>,
-    ) -> impl Future<Output = Result<Response<Body>, CallError>> + Send {
+    ) -> impl Future<Output = Result<(), CallError>> + Send {
         if let Some(key) = self.key(call) {
             call.report.set_key(key);
             call.context.is_keyed = true;

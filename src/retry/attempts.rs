@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
-use http::{HeaderMap, HeaderValue, Response, StatusCode, Uri};
+use http::{HeaderMap, HeaderValue, Response, Uri};
 use http_body::Body as _;
 use parking_lot::Mutex;
 
@@ -72,7 +72,7 @@ impl Step for Arc<Retrier> {
         &self,
         call: &mut Call,
         next: &mut impl Next<Error = CallError>,
-    ) -> impl Future<Output = Result<Response<Body>, CallError>> + Send {
+    ) -> impl Future<Output = Result<(), CallError>> + Send {
         self.attempts(call, next, Some(|| CallError::new(Kind::Down, None)))
     }
 }
@@ -84,7 +84,7 @@ impl Retrier {
         call: &mut Call,
         next: &mut N,
         down: Option<fn() -> N::Error>,
-    ) -> Result<Response<Body>, N::Error> {
+    ) -> Result<(), N::Error> {
         let routed = self.policies.find(&call.request());
         let own = call.head.extensions.get::<RetryPolicy>();
         let own = own.map(|own| Box::new(routed.map_or_else(|| own.clone(), |base| own.or(base))));
@@ -98,22 +98,21 @@ impl Retrier {
             return Err(down());
         }
         loop {
-            let (wait, failure) = {
-                let mut result = next.send(call).await;
-                course.note(call, &result);
-                let judged = match &mut result {
-                    Ok(response) => course.review(call, response).await,
-                    Err(error) => course.judge_error(call, error),
-                };
-                let Some(retry) = course.decide(call, judged) else {
-                    if let (Ok(response), true) = (&mut result, call.is_repeatable) {
-                        resume::allow(response, call, policy.retries(), self, next);
-                    }
-                    return result;
-                };
-                retry
+            let error = next.send(call).await.err();
+            course.note(call, error.as_ref());
+            let (judged, error) = match error {
+                Some(error) => (course.judge_error(call, &error), Some(error)),
+                None if course.is_done(call) => return Ok(()),
+                None => (course.review(call).await, None),
             };
-            // The response has been dropped, so its connection is free during the wait.
+            let Some((wait, failure)) = course.decide(call, judged) else {
+                if error.is_none() && call.is_repeatable {
+                    resume::allow(call, policy.retries(), self, next);
+                }
+                return error.map_or(Ok(()), Err);
+            };
+            // This frees the connection during the wait.
+            drop((error, std::mem::take(&mut call.response)));
             Box::pin(course.back_off(call, wait, failure)).await;
         }
     }
@@ -123,7 +122,7 @@ impl Retrier {
         let is_grpc = Dialect::of(&call.head.headers).is_some();
         call.body.record(policy.recorded_bytes(), is_grpc);
         call.has_classifier = !policy.classifiers.is_empty();
-        let key = call.head.headers.get(wire::IDEMPOTENCY_KEY);
+        let key = call.head.headers.rare(&wire::IDEMPOTENCY_KEY);
         if let Some(key) = key.filter(|key| !key.as_bytes().trim_ascii().is_empty()) {
             let is_honoured =
                 self.keys.as_ref().is_none_or(|keys| keys.find(&call.request()).is_some());
@@ -173,19 +172,25 @@ impl Course<'_> {
             || self.replica.is_some_and(|it| replicas.other(it, self.retrier).is_some())
     }
 
-    /// Reads as much of a response's body as is of use, and judges the response.
-    async fn review(&self, call: &mut Call, response: &mut Response<Body>) -> Judgement {
+    /// Whether the response is a success that is all there, so that there is nothing to judge.
+    #[inline]
+    fn is_done(&self, call: &Call) -> bool {
+        call.is_routine && !call.has_classifier && call.response.body().is_end_stream()
+    }
+
+    /// Reads as much of the response's body as is of use, and judges the response.
+    async fn review(&self, call: &mut Call) -> Judgement {
         let time = &self.retrier.time;
-        if self.needs_excerpt(call, response.status()) {
-            Box::pin(call.read_excerpt(response, time)).await;
+        if self.needs_excerpt(call) {
+            Box::pin(call.read_excerpt(time)).await;
         }
-        let Some((bytes, patience)) = self.worth_reading_ahead(call, response) else {
-            return self.judge_response(call, response, None);
+        let Some((bytes, patience)) = self.worth_reading_ahead(call) else {
+            return self.judge_response(call, None);
         };
-        let mut peeked = Peeked::new(std::mem::take(response.body_mut()));
+        let mut peeked = Peeked::new(std::mem::take(call.response.body_mut()));
         peeked.read(bytes, patience.min(call.time_left() / 2), time).await;
-        let judged = self.judge_response(call, response, Some(&peeked));
-        *response.body_mut() = peeked.into_body();
+        let judged = self.judge_response(call, Some(&peeked));
+        *call.response.body_mut() = peeked.into_body();
         judged
     }
 
@@ -205,17 +210,17 @@ impl Course<'_> {
     }
 
     /// Tells the destination's health and budget of an attempt.
-    fn note<E: Judged>(&self, call: &mut Call, result: &Result<Response<Body>, E>) {
-        let contact = match result {
-            Ok(_) if call.is_routine => Some(Contact::Answered),
-            Ok(response) if response.status().is_server_error() => Some(Contact::Failed),
-            Ok(response) if grpc::status(response.headers()) == Some(grpc::UNAVAILABLE) => {
-                Some(Contact::Failed)
-            }
-            Ok(_) => Some(Contact::Answered),
-            Err(error) => {
-                matches!(error.fault(), Fault::Unsent | Fault::Unknown).then_some(Contact::Silent)
-            }
+    #[inline]
+    fn note(&self, call: &mut Call, error: Option<&impl Judged>) {
+        let has_failed = |response: &Response<Body>| {
+            response.status().is_server_error()
+                || grpc::status(response.headers()) == Some(grpc::UNAVAILABLE)
+        };
+        let contact = match error.map(Judged::fault) {
+            None if !call.is_routine && has_failed(&call.response) => Some(Contact::Failed),
+            None => Some(Contact::Answered),
+            Some(Fault::Unsent | Fault::Unknown) => Some(Contact::Silent),
+            Some(Fault::Lasting | Fault::Unsendable) => None,
         };
         let Retrier { destinations, budget, time, .. } = self.retrier;
         if contact == Some(Contact::Answered) && destinations.are_calm() {
@@ -229,24 +234,20 @@ impl Course<'_> {
         });
     }
 
-    fn needs_excerpt(&self, call: &Call, status: StatusCode) -> bool {
-        match status.as_u16() {
+    fn needs_excerpt(&self, call: &Call) -> bool {
+        match call.response.status().as_u16() {
             ..400 => false,
             403 | 429 => true,
             409 if call.context.is_keyed => true,
-            _ => !self.policy.classifiers.is_empty(),
+            _ => call.has_classifier,
         }
     }
 
     /// How much of a successful response's body to read before returning it, and how long that may take.
-    fn worth_reading_ahead(
-        &self,
-        call: &Call,
-        response: &Response<Body>,
-    ) -> Option<(usize, Duration)> {
-        let headers = response.headers();
+    fn worth_reading_ahead(&self, call: &Call) -> Option<(usize, Duration)> {
+        let (response, headers) = (&call.response, call.response.headers());
         let may_retry = call.is_repeatable && self.retries < self.policy.retries();
-        let is_of_use = may_retry || !self.policy.classifiers.is_empty();
+        let is_of_use = may_retry || call.has_classifier;
         let has_content = response.status().is_success() && !response.body().is_end_stream();
         // A caller that is still sending may be waiting for these very headers.
         if !(is_of_use && has_content && call.body.has_ended()) {
@@ -271,18 +272,14 @@ impl Course<'_> {
         }
     }
 
-    fn judge_response(
-        &self,
-        call: &Call,
-        response: &Response<Body>,
-        peeked: Option<&Peeked>,
-    ) -> Judgement {
+    fn judge_response(&self, call: &Call, peeked: Option<&Peeked>) -> Judgement {
+        let response = &call.response;
         let (headers, trailers) = (response.headers(), peeked.and_then(Peeked::lone_trailers));
         // A gRPC body that breaks off is the gRPC client's to report.
         let error = peeked.and_then(Peeked::error).filter(|_| Dialect::of(headers).is_none());
         if response.status().as_u16() < 400
             && error.is_none()
-            && self.policy.classifiers.is_empty()
+            && !call.has_classifier
             && ((call.is_routine && trailers.is_none()) || Dialect::of(headers).is_none())
         {
             return Err(None);

@@ -18,28 +18,24 @@ use crate::heap::BoxError;
 use crate::observe;
 use crate::wire::advice;
 
-/// Lets the body of `response` be resumed, if there is a way to be sure that the rest belongs to it.
+/// Lets the body of the call's response be resumed, if there is a way to be sure that the rest belongs to it.
 /// It gives up after `resumptions` in a row that bring nothing new.
 #[inline]
-pub(super) fn allow(
-    response: &mut Response<Body>,
-    call: &Call,
-    resumptions: u32,
-    retrier: &Arc<Retrier>,
-    next: &impl Next,
-) {
+pub(super) fn allow(call: &mut Call, resumptions: u32, retrier: &Arc<Retrier>, next: &impl Next) {
     // A body that is in memory cannot break.
-    if !response.body().is_in_memory()
+    if !call.response.body().is_in_memory()
         && let (1.., false) = (resumptions, call.context.is_resumption)
-        && let Some(original) = Original::of(call, response.status(), response.headers())
+        && let Some(original) = Original::of(call)
         && let Some(content) = call.body.bytes().cloned()
         && let Some(transport) = next.detach()
     {
-        let (mut head, ()) = call.head.with(call.head.headers.clone(), ()).into_parts();
+        let (uri, headers) = (call.head.uri.clone(), call.head.headers.clone());
+        let (mut head, ()) =
+            call.head.request(uri, headers, call.head.extensions.clone(), ()).into_parts();
         head.extensions.remove::<Report>();
         head.extensions.insert(call::Context::of_resumption(&call.context));
-        *response.body_mut() = Body::boxed(Resuming {
-            state: State::Reading { body: std::mem::take(response.body_mut()), skip: 0 },
+        *call.response.body_mut() = Body::boxed(Resuming {
+            state: State::Reading { body: std::mem::take(call.response.body_mut()), skip: 0 },
             client: Detached::new(StepService::new(retrier.clone(), transport)),
             request: (head, content),
             original,
@@ -62,7 +58,8 @@ fn length(headers: &HeaderMap) -> Option<u64> {
 }
 
 impl Original {
-    fn of(call: &Call, status: StatusCode, headers: &HeaderMap) -> Option<Self> {
+    fn of(call: &Call) -> Option<Self> {
+        let (status, headers) = (call.response.status(), call.response.headers());
         // A transport that decompresses removes the length, and its offsets would be wrong.
         let length =
             length(headers).filter(|_| status.is_success() && call.head.method != Method::HEAD)?;

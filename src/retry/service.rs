@@ -67,10 +67,11 @@ where
         let (retrier, mut upstream) = (self.0.step.clone(), Upstream(self.0.inner.take()));
         let mut call = Call::new(request);
         pinned(|| async move {
-            let result = retrier.attempts(&mut call, &mut upstream, None).await;
-            let mut response = result.map_err(|failed| failed.error)?;
-            call.report.attach_to(&mut response);
-            Ok(response)
+            retrier
+                .attempts(&mut call, &mut upstream, None)
+                .await
+                .map_err(|failed| failed.error)?;
+            Ok(call.take_response())
         })
     }
 }
@@ -85,10 +86,7 @@ where
 {
     type Error = Failed<S::Error>;
 
-    fn send(
-        &mut self,
-        call: &mut Call,
-    ) -> impl Future<Output = Result<Response<Body>, Self::Error>> + Send {
+    fn send(&mut self, call: &mut Call) -> impl Future<Output = Result<(), Self::Error>> + Send {
         call::send_over(&mut self.0, call, true, |failed| failed)
     }
 }

@@ -3,10 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::Response;
 use tower_layer::Layer;
 
-use crate::body::Body;
 pub use crate::call::ClientService;
 use crate::call::{Call, CallError, Chain, Next, Runs, Step, Transport};
 use crate::clock::{Clock, Time};
@@ -69,7 +67,7 @@ impl Step for Arc<Steps> {
         &self,
         call: &mut Call,
         transport: &mut impl Next<Error = CallError>,
-    ) -> Result<Response<Body>, CallError> {
+    ) -> Result<(), CallError> {
         let attempt = &mut Chain(&self.attempt, transport);
         let paced = &mut Chain(&self.pacing, attempt);
         let retried = &mut Chain(&self.retry, paced);

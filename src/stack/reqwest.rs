@@ -12,7 +12,7 @@ use tower::service_fn;
 
 use super::client::ClientStack;
 use crate::body::Body;
-use crate::call::{Call, CallError, Detached, Evidence, Fault, Next, Report, Step};
+use crate::call::{Call, CallError, Detached, Evidence, Fault, Next, Step};
 use crate::heap::{BoxError, boxed};
 
 impl ClientStack {
@@ -81,13 +81,12 @@ fn handle<'a>(
     // A client's `default_headers` cannot be seen from here.
     call.context.transport = stack.id;
     Box::into_pin(boxed(|| async move {
-        let mut result = stack.steps.run(&mut call, &mut *rest).await;
-        call.report.deliver(&mut result);
-        let mut response = result.map_err(|error| to_reqwest_error(error, rest.template.url()))?;
-        // reqwest's response is of no use to `Report::of`.
-        let report = if call.is_routine { call.report } else { Report::of(&response) };
-        response.extensions_mut().insert(report);
-        Ok(response.map(to_reqwest_body).into())
+        if let Err(error) = stack.steps.run(&mut call, &mut *rest).await {
+            return Err(to_reqwest_error(error.with_report(&call.report), rest.template.url()));
+        }
+        // Even a plain one, as reqwest's response is of no use to `Report::of`.
+        call.attach_report();
+        Ok(call.take_response().map(to_reqwest_body).into())
     }))
 }
 
@@ -112,7 +111,7 @@ impl Rest<'_> {
 impl Next for Rest<'_> {
     type Error = CallError;
 
-    async fn send(&mut self, call: &mut Call) -> Result<Response<Body>, CallError> {
+    async fn send(&mut self, call: &mut Call) -> Result<(), CallError> {
         let body = call.body.play();
         let mut is_stream = !body.is_in_memory();
         let mut sending = self.start(call, body);
@@ -125,7 +124,10 @@ impl Next for Rest<'_> {
             // Many bytes go as a stream to show their progress, but reqwest redirects only bytes.
             match call.body.bytes().filter(|_| is_redirect && is_stream).cloned() {
                 Some(data) => (sending, is_stream) = (self.start(call, Body::full(data)), false),
-                None => return Ok(call.receive(from_reqwest(response))),
+                None => {
+                    call.receive(from_reqwest(response));
+                    return Ok(());
+                }
             }
         }
     }

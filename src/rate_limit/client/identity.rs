@@ -38,8 +38,12 @@ fn other_credential<'a>(request: &Head<'a>) -> Cow<'a, [u8]> {
 
 /// A request's credentials, each kind in its place.
 fn credentials<'a>(request: &Head<'a>) -> [Cow<'a, [u8]>; 3] {
-    let value = |name| request.headers.get(name).map_or(&[][..], |value| value.as_bytes());
-    let mut found = CREDENTIALS.each_ref().map(|name| Cow::Borrowed(value(name)));
+    let mut found: [Cow<'_, [u8]>; 3] = Default::default();
+    for name in request.headers.keys() {
+        if let Some(place) = CREDENTIALS.iter().position(|it| it == name) {
+            found[place] = request.headers[name].as_bytes().into();
+        }
+    }
     if found.iter().all(|it| it.is_empty()) {
         found[2] = other_credential(request);
     }

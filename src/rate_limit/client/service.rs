@@ -39,7 +39,7 @@ impl Step for Arc<Client> {
         &self,
         call: &mut Call,
         next: &mut impl Next<Error = CallError>,
-    ) -> Result<Response<Body>, CallError> {
+    ) -> Result<(), CallError> {
         let Some(limits) = self.rules.find(&call.request()) else { return next.send(call).await };
         let target = self.target(call);
         let mut attempt = 'admitted: {
@@ -51,7 +51,7 @@ impl Step for Arc<Client> {
             let (permit, held) = target.wait(call, limits, next).await?;
             InFlight { target, permit: Some(permit), held }
         };
-        let mut response = {
+        {
             let mut sending = pin!(next.send(call));
             let mut following = attempt.held.as_mut().map(|held| Box::pin(held.follow()));
             poll_fn(move |cx| {
@@ -59,21 +59,21 @@ impl Step for Arc<Client> {
                 following.take_if(|it| poll.is_ready() || it.as_mut().poll(cx).is_ready());
                 poll
             })
-            .await?
-        };
-        if matches!(response.status().as_u16(), 403 | 429)
-            && !response.headers().contains_key(RETRY_AFTER)
-        {
-            Box::pin(call.read_excerpt(&mut response, self.time())).await;
+            .await?;
         }
-        attempt.land(call, &response);
-        let Some(held) = attempt.held.take() else { return Ok(response) };
-        let (parts, body) = response.into_parts();
-        let body = match held.answered(&parts) {
-            Some(places) => places.until_end_of(body),
-            None => body,
-        };
-        Ok(Response::from_parts(parts, body))
+        if matches!(call.response.status().as_u16(), 403 | 429)
+            && !call.response.headers().contains_key(RETRY_AFTER)
+        {
+            // Boxed with the attempt, so that the other calls carry no room for this.
+            let explaining = Box::pin(async move {
+                call.read_excerpt(self.time()).await;
+                attempt.land(call);
+            });
+            explaining.await;
+        } else {
+            attempt.land(call);
+        }
+        Ok(())
     }
 }
 
@@ -103,7 +103,8 @@ impl Target<'_> {
     }
 
     /// What a response says about sending more. `None` if it came from a cache.
-    fn read(&self, call: &Call, response: &Response<Body>) -> Option<Answer> {
+    fn read(&self, call: &Call) -> Option<Answer> {
+        let response = &call.response;
         let (side, status, headers) = (self.side, response.status(), response.headers());
         let server_time = || {
             let date = advice::date(headers);
@@ -136,20 +137,21 @@ fn is_success(response: &Response<Body>) -> bool {
 
 impl InFlight<'_> {
     /// Learns from the response, and leaves in `call` what retrying may want to know.
-    fn land(&mut self, call: &mut Call, response: &Response<Body>) {
+    fn land(&mut self, call: &mut Call) {
         let target = &self.target;
         let read;
         let answer = if call.is_routine {
             Some(&Answer::ROUTINE)
         } else {
-            read = target.read(call, response);
+            read = target.read(call);
             read.as_ref()
         };
         let Some(permit) = &self.permit else { return };
         let (throttle, answered_at) =
             target.with_account(|account, now| (account.finish(permit, answer, now), now));
         self.permit = None;
-        let is_after_failure = !answer.map_or_else(|| is_success(response), |it| it.is_success);
+        let is_after_failure =
+            !answer.map_or_else(|| is_success(&call.response), |it| it.is_success);
         call.pacing = (is_after_failure || call.has_classifier).then(|| {
             Box::new(Pacing {
                 destination: target.destination.clone(),
@@ -160,6 +162,14 @@ impl InFlight<'_> {
                 throttle,
             })
         });
+        if let Some(held) = self.held.take() {
+            let (head, body) = std::mem::take(&mut call.response).into_parts();
+            let body = match held.answered(&head) {
+                Some(places) => places.until_end_of(body),
+                None => body,
+            };
+            call.response = Response::from_parts(head, body);
+        }
     }
 }
 

@@ -37,38 +37,38 @@ impl Step for AttemptLimit {
         &self,
         call: &mut Call,
         next: &mut impl Next<Error = CallError>,
-    ) -> Result<Response<Body>, CallError> {
+    ) -> Result<(), CallError> {
         let Some(policy) = self.0.policy(call) else { return next.send(call).await };
         // Silence is limited for each attempt, so that a download that stalls can be resumed.
         let silence = policy.body.map(|body| body.split().0);
         let limit = policy.attempt.unwrap_or(DEFAULT_LIMIT);
         let (upload, time) = (self.measure_upload(call, limit), &self.0.time);
-        let (mut sending, mut sleep) = (pin!(next.send(call)), pin!(None));
-        let mut excused = Duration::ZERO;
-        let mut result = poll_fn(move |cx| {
-            if let Poll::Ready(result) = sending.as_mut().poll(cx) {
-                return Poll::Ready(result);
-            }
-            loop {
-                ready!(poll_lazily(sleep.as_mut(), cx, || time.sleep(limit)));
-                let so_far = upload.as_ref().map_or(Duration::ZERO, UploadTime::get);
-                if so_far <= excused {
-                    observe::count!("client_timeouts", scope = "attempt");
-                    return Poll::Ready(Err(CallError::timed_out(Kind::AttemptTimeout)));
+        {
+            let (mut sending, mut sleep) = (pin!(next.send(call)), pin!(None));
+            let mut excused = Duration::ZERO;
+            poll_fn(move |cx| {
+                if let Poll::Ready(result) = sending.as_mut().poll(cx) {
+                    return Poll::Ready(result);
                 }
-                sleep.set(Some(time.sleep(so_far - std::mem::replace(&mut excused, so_far))));
-            }
-        })
-        .await;
-        if let Ok(response) = &mut result {
-            let usual = || match is_event_stream(response) {
-                true => BodyTimeout::new(),
-                false => BodyTimeout::new().idle(limit.max(DEFAULT_LIMIT)),
-            };
-            let silence = silence.unwrap_or_else(usual);
-            self.0.limit_body(response, silence);
+                loop {
+                    ready!(poll_lazily(sleep.as_mut(), cx, || time.sleep(limit)));
+                    let so_far = upload.as_ref().map_or(Duration::ZERO, UploadTime::get);
+                    if so_far <= excused {
+                        observe::count!("client_timeouts", scope = "attempt");
+                        return Poll::Ready(Err(CallError::timed_out(Kind::AttemptTimeout)));
+                    }
+                    sleep.set(Some(time.sleep(so_far - std::mem::replace(&mut excused, so_far))));
+                }
+            })
+            .await?;
         }
-        result
+        let usual = || match is_event_stream(&call.response) {
+            true => BodyTimeout::new(),
+            false => BodyTimeout::new().idle(limit.max(DEFAULT_LIMIT)),
+        };
+        let silence = silence.unwrap_or_else(usual);
+        self.0.limit_body(&mut call.response, silence);
+        Ok(())
     }
 }
 

@@ -4,10 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::Response;
-
 use super::{CallTimeout, Client};
-use crate::body::Body;
 use crate::call::{Call, CallError, Kind, Next, Step, Stop};
 use crate::observe;
 use crate::timeout::BodyTimeout;
@@ -39,7 +36,7 @@ impl Step for CallLimit {
         &self,
         call: &mut Call,
         next: &mut impl Next<Error = CallError>,
-    ) -> Result<Response<Body>, CallError> {
+    ) -> Result<(), CallError> {
         let Some(limits) = self.start(call) else { return next.send(call).await };
         let result = match limits.head {
             None => Some(next.send(call).await),
@@ -65,8 +62,8 @@ impl CallLimit {
         if head.is_none() && body == BodyTimeout::new() {
             return None;
         }
+        let own = deadline.into_iter().chain(call.grpc_timeout()).min();
         let headers = &mut *call.head.headers;
-        let own = deadline.into_iter().chain(grpc::timeout(headers)).min();
         if let (Some(left), Some(_)) = (head, Dialect::of(headers)) {
             let _ = headers.try_insert(grpc::TIMEOUT, advice::grpc_timeout(left));
         }
@@ -78,13 +75,13 @@ impl CallLimit {
         &self,
         call: &mut Call,
         limits: &Limits,
-        result: Option<Result<Response<Body>, CallError>>,
-    ) -> Result<Response<Body>, CallError> {
+        result: Option<Result<(), CallError>>,
+    ) -> Result<(), CallError> {
         // tonic enforces `grpc-timeout` too, at both ends, and calls that a cancellation.
         let is_late = call.time_left() < ROUNDING;
         match result {
-            Some(Ok(mut response))
-                if !is_late || grpc::status(response.headers()) != Some(CANCELLED) =>
+            Some(Ok(()))
+                if !is_late || grpc::status(call.response.headers()) != Some(CANCELLED) =>
             {
                 let left =
                     |deadline: Instant| deadline.saturating_duration_since(self.0.time.now());
@@ -93,8 +90,8 @@ impl CallLimit {
                     .map(left)
                     .into_iter()
                     .fold(limits.body, BodyTimeout::within);
-                self.0.limit_body(&mut response, body);
-                Ok(response)
+                self.0.limit_body(&mut call.response, body);
+                Ok(())
             }
             Some(Err(error)) if !is_late || error.is_never_sent() || error.is_throttled() => {
                 Err(error)

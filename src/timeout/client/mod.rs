@@ -227,7 +227,7 @@ impl Step for Arc<Client> {
         &self,
         call: &mut Call,
         next: &mut impl Next<Error = CallError>,
-    ) -> Result<Response<Body>, CallError> {
+    ) -> Result<(), CallError> {
         // A call that is cut short cannot hand over what the layers further in have to report.
         call.report.share();
         let (whole, attempt) = (CallLimit(self.clone()), AttemptLimit(self.clone()));
