@@ -17,8 +17,8 @@ use tower::{Layer, service_fn};
 use tower_steady::rate_limit::server::{self, LimitHeaders, When};
 use tower_steady::store::MemoryStore;
 use tower_steady::{
-    Caller, ClientStack, IdempotencyLayer, Limit, ManualClock, Quota, RateLimitLayer, ServerStack,
-    TimeoutLayer,
+    Body, Caller, ClientStack, IdempotencyLayer, Limit, ManualClock, Quota, RateLimitLayer,
+    RetryLayer, RetryPolicy, ServerStack, TimeoutLayer,
 };
 
 use self::timing::{Target, send};
@@ -139,41 +139,79 @@ fn a_refusal_allocates_only_for_its_extension() {
 }
 
 #[test]
-fn a_call_that_need_not_wait_allocates_a_few_times() {
+fn a_first_attempt_allocates_for_its_call_its_future_and_its_headers() {
     let body = payload(1024);
     let request = |number| outgoing(number, &body);
-    let service = ClientStack::builder().build().unwrap().layer(Prompt);
-    let added = count(service, request, 200) - count(Prompt, request, 200);
-    assert!(added / REQUESTS <= 24, "{} a call", added / REQUESTS);
+    let (stack, retry) = (ClientStack::builder().build().unwrap(), RetryLayer::client().build());
+    let (retry, bare) = (retry.unwrap(), count(Prompt, request, 200));
+    assert_eq!(count(retry.layer(Prompt), request, 200) - bare, 3 * REQUESTS);
+    // Each request has a new credential, and forgetting old ones allocates now and then.
+    let added = count(stack.layer(Prompt), request, 200) - bare;
+    assert!(added <= 3 * REQUESTS + 20, "{added} for {REQUESTS} calls");
+    // Two more watch whether a transport that can fail has sent the request.
+    let fallible = tower::ServiceExt::<Request<Body>>::map_err(Prompt, tower::BoxError::from);
+    assert_eq!(count(retry.layer(fallible), request, 200) - bare, 5 * REQUESTS);
 }
 
-#[test]
-fn a_waiting_call_takes_at_most_3_kib() {
-    let refusal = || {
-        http::Response::builder()
-            .status(429)
-            .header("retry-after", "60")
-            .body(Full::<Bytes>::default())
-    };
-    let stack = ClientStack::builder()
-        .retry(|retry| retry.policy(tower_steady::RetryPolicy::new().max_retries(0)));
-    let client = stack.build().unwrap().wrap(service_fn(move |_| std::future::ready(refusal())));
+/// The bytes that each of many calls holds, once the first has been told to wait for a minute.
+fn while_waiting<F: Future + Unpin>(call: impl Fn() -> F) -> i64 {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
-    let request = || {
-        http::Request::get(http::Uri::from_static("http://api/"))
-            .body(Full::<Bytes>::default())
-            .unwrap()
-    };
-    runtime.block_on(client.send(request())).unwrap();
+    runtime.block_on(call());
     let (_entered, mut calls) = (runtime.enter(), Vec::with_capacity(1_000));
-    let held = allocation_counter::measure(|| {
+    let held = measure(|| {
         for _ in 0..1_000 {
-            let mut call = client.send(request());
+            let mut call = call();
             assert!(futures_util::FutureExt::now_or_never(&mut call).is_none());
             calls.push(call);
         }
     });
-    assert!(held.bytes_current <= 3_072 * 1_000, "{} bytes a call", held.bytes_current / 1_000);
+    held.bytes_current / 1_000
+}
+
+#[test]
+fn a_waiting_call_takes_at_most_2_kib() {
+    let refusal = |_| {
+        let response = http::Response::builder().status(429).header("retry-after", "60");
+        std::future::ready(response.body(Body::empty()))
+    };
+    let stack = ClientStack::builder().retry(|it| it.policy(RetryPolicy::new().max_retries(0)));
+    let limited = stack.clone().limit(Limit::new("api", Quota::per_minute(600)));
+    for stack in [stack, limited] {
+        let client = stack.build().unwrap().wrap(service_fn(refusal));
+        let request = || Request::get(http::Uri::from_static("http://api/")).body(Body::empty());
+        let bytes = while_waiting(|| client.send(request().unwrap()));
+        println!("SIZE {bytes}");
+        assert!(bytes <= 2048, "{bytes} bytes a call");
+    }
+}
+
+#[cfg(feature = "reqwest")]
+#[test]
+fn a_waiting_call_through_reqwest_takes_at_most_2_kib() {
+    use reqwest_middleware::{ClientBuilder, Next};
+
+    struct Refuse;
+
+    #[async_trait::async_trait]
+    impl reqwest_middleware::Middleware for Refuse {
+        async fn handle(
+            &self,
+            _: reqwest::Request,
+            _: &mut http::Extensions,
+            _: Next<'_>,
+        ) -> reqwest_middleware::Result<reqwest::Response> {
+            let response = http::Response::builder().status(429).header("retry-after", "60");
+            Ok(response.body("").unwrap().into())
+        }
+    }
+
+    let stack = ClientStack::builder().retry(|it| it.policy(RetryPolicy::new().max_retries(0)));
+    let client = ClientBuilder::new(reqwest::Client::builder().no_proxy().build().unwrap());
+    let client = client.with(stack.build().unwrap()).with(Refuse).build();
+    let send = || client.get("http://127.0.0.1/").send();
+    let bytes = while_waiting(|| Box::pin(send())) - size_of_val(&send()) as i64;
+    println!("SIZE reqwest {bytes}");
+    assert!(bytes <= 2048, "{bytes} bytes a call, besides reqwest's own future");
 }
 
 #[test]

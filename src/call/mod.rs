@@ -108,24 +108,28 @@ impl Call {
     /// Boxed, as it would otherwise be copied each time that its future is.
     #[inline]
     pub(crate) fn new(request: Request<impl HttpBody>) -> Box<Self> {
-        let (mut head, body) = request.into_parts();
-        let body = RequestBody::new(Body::new(body));
-        let report = Report::begin(&head.extensions);
-        let context = head.extensions.remove().unwrap_or_default();
-        boxed(|| Self {
-            head: RequestHead::new(head),
-            body,
-            response: Response::default(),
-            report,
-            context,
-            is_repeatable: false,
-            has_classifier: false,
-            is_routine: false,
-            replica: None,
-            destination: None,
-            pacing: None,
-            excerpt: None,
-        })
+        let mut call = boxed(|| {
+            let (head, body) = request.into_parts();
+            Self {
+                head: RequestHead::new(head),
+                body: RequestBody::new(Body::new(body)),
+                response: Response::default(),
+                report: Report::PLAIN,
+                context: Context::default(),
+                is_repeatable: false,
+                has_classifier: false,
+                is_routine: false,
+                replica: None,
+                destination: None,
+                pacing: None,
+                excerpt: None,
+            }
+        });
+        if !call.head.extensions.is_empty() {
+            call.report = Report::begin(&call.head.extensions);
+            call.context = call.head.extensions.remove().unwrap_or_default();
+        }
+        call
     }
 
     #[inline]

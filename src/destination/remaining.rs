@@ -1,5 +1,6 @@
 //! What is left of one quota, as far as a client can know.
 
+use std::num::NonZeroU64;
 use std::time::{Duration, Instant};
 
 use super::Block;
@@ -28,7 +29,7 @@ pub(super) struct Mark {
     pub(super) number: u64,
     /// How many were done when it was sent. All others may have reached the server after it.
     pub(super) done_before: u64,
-    ceiling: Option<u64>,
+    ceiling: Option<NonZeroU64>,
 }
 
 impl Remaining {
@@ -68,7 +69,11 @@ impl Remaining {
         }
         self.sent += 1;
         self.last_sent = Some(now);
-        Mark { number: self.sent, done_before: self.done, ceiling: self.ceiling }
+        Mark {
+            number: self.sent,
+            done_before: self.done,
+            ceiling: self.ceiling.and_then(NonZeroU64::new),
+        }
     }
 
     pub(super) fn finish(&mut self, mark: Mark) {
@@ -90,7 +95,7 @@ impl Remaining {
         is_refusal: bool,
     ) -> u64 {
         let most = (remaining + self.sent).saturating_sub(u64::from(is_refusal && remaining == 0));
-        mark.ceiling.or(limit).map_or(0, |expected| expected.saturating_sub(most))
+        mark.ceiling.map(u64::from).or(limit).map_or(0, |expected| expected.saturating_sub(most))
     }
 
     /// Takes the answer that `remaining` were left after the marked request. Returns whether the

@@ -98,22 +98,27 @@ impl Retrier {
             return Err(down());
         }
         loop {
-            let error = next.send(call).await.err();
-            course.note(call, error.as_ref());
-            let (judged, error) = match error {
-                Some(error) => (course.judge_error(call, &error), Some(error)),
-                None if course.is_done(call) => return Ok(()),
-                None => (course.review(call).await, None),
-            };
-            let Some((wait, failure)) = course.decide(call, judged) else {
-                if error.is_none() && call.is_repeatable {
-                    resume::allow(call, policy.retries(), self, next);
+            let retry = match next.send(call).await {
+                Err(error) => {
+                    course.note(call, Some(error.fault()));
+                    let judged = course.judge_error(call, &error);
+                    course.decide(call, judged).ok_or(error)?
                 }
-                return error.map_or(Ok(()), Err);
+                Ok(()) => {
+                    course.note(call, None);
+                    if course.is_done(call) {
+                        return Ok(());
+                    }
+                    let judged = course.review(call).await;
+                    let Some(retry) = course.decide(call, judged) else {
+                        let resumptions = if call.is_repeatable { policy.retries() } else { 0 };
+                        resume::allow(call, resumptions, self, next);
+                        return Ok(());
+                    };
+                    retry
+                }
             };
-            // This frees the connection during the wait.
-            drop((error, std::mem::take(&mut call.response)));
-            Box::pin(course.back_off(call, wait, failure)).await;
+            Box::pin(course.back_off(call, retry)).await;
         }
     }
 
@@ -195,8 +200,10 @@ impl Course<'_> {
     }
 
     /// Waits for the next attempt.
-    async fn back_off(&mut self, call: &mut Call, wait: Duration, failure: Failure) {
+    async fn back_off(&mut self, call: &mut Call, (wait, failure): (Duration, Failure)) {
         let retrier = self.retrier;
+        // This frees the connection during the wait.
+        call.response = Response::default();
         observe::count!("retries", cause = failure.cause.label());
         if !wait.is_zero() {
             retrier.time.sleep(wait).await;
@@ -209,14 +216,14 @@ impl Course<'_> {
         }
     }
 
-    /// Tells the destination's health and budget of an attempt.
+    /// Tells the destination's health and budget of an attempt, which had a `fault` or else a response.
     #[inline]
-    fn note(&self, call: &mut Call, error: Option<&impl Judged>) {
+    fn note(&self, call: &mut Call, fault: Option<Fault>) {
         let has_failed = |response: &Response<Body>| {
             response.status().is_server_error()
                 || grpc::status(response.headers()) == Some(grpc::UNAVAILABLE)
         };
-        let contact = match error.map(Judged::fault) {
+        let contact = match fault {
             None if !call.is_routine && has_failed(&call.response) => Some(Contact::Failed),
             None => Some(Contact::Answered),
             Some(Fault::Unsent | Fault::Unknown) => Some(Contact::Silent),

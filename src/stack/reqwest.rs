@@ -205,7 +205,8 @@ fn to_call_error(mut error: Error) -> CallError {
 /// Gives an error the form in which reqwest's own tests of it hold.
 ///
 /// `is_timeout` and `is_connect` look through a `reqwest::Error`'s sources, where the `CallError` can
-/// be too. The only public way to make one with a source is to have a body fail with it.
+/// be too. The only public way to make one with a source is to have a body fail with it. Its
+/// message is then fixed but for the URL, so the cause goes in the URL's fragment.
 fn to_reqwest_error(error: CallError, url: &Url) -> Error {
     let own = std::error::Error::source(&error).and_then(|it| it.downcast_ref::<reqwest::Error>());
     if own.is_some_and(|own| own.is_builder() || own.is_redirect()) {
@@ -216,10 +217,11 @@ fn to_reqwest_error(error: CallError, url: &Url) -> Error {
     if !(error.is_timeout() || own.is_some_and(reqwest::Error::is_connect)) {
         return Error::middleware(error);
     }
+    let mut url = url.clone();
+    url.set_query(None);
+    url.set_fragment(Some(if error.is_timeout() { "timed-out" } else { "connection-failed" }));
     let failure = std::future::ready(Err::<Frame<bytes::Bytes>, _>(error));
     let mut body = reqwest::Body::wrap(StreamBody::new(futures_util::stream::once(failure)));
     let Some(Err(error)) = poll_once(&mut body) else { unreachable!("the body fails at once") };
-    let mut url = url.clone();
-    url.set_query(None);
     Error::Reqwest(error.with_url(url))
 }

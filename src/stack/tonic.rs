@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use http::{Request, Response};
+use http::{HeaderMap, Request, Response};
 use http_body_util::BodyExt;
-use tonic::{Code, Status};
+use tonic::{Code, Status, TimeoutExpired};
 use tower::Service;
 use tower::util::MapRequest;
 use tower_layer::Layer;
@@ -16,6 +16,7 @@ use crate::call::{CallError, Fault, Kind, Report};
 use crate::debug::opaque_debug;
 use crate::heap::{BoxError, BoxFuture};
 use crate::timeout::BodyTimedOut;
+use crate::wire::grpc;
 
 type Convert = fn(Request<Body>) -> Request<tonic::body::Body>;
 
@@ -70,11 +71,22 @@ where
         let call = self.0.call(request);
         Box::pin(async {
             let mut response = call.await.map_err(status)?;
+            name_timeout(response.headers_mut());
             // tonic's response is of no use to `Report::of`.
             let report = Report::of(&response);
             response.extensions_mut().insert(report);
             Ok(response.map(response_body))
         })
+    }
+}
+
+/// A tonic server that runs out of time says `CANCELLED`, and only its message tells that apart.
+fn name_timeout(headers: &mut HeaderMap) {
+    if grpc::status(headers) == Some(grpc::CANCELLED)
+        && Status::from_header_map(headers)
+            .is_some_and(|it| it.message() == TimeoutExpired(()).to_string())
+    {
+        headers.insert(grpc::STATUS, u16::from(grpc::DEADLINE_EXCEEDED).into());
     }
 }
 

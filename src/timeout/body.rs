@@ -139,10 +139,17 @@ impl<B: HttpBody> http_body::Body for Timed<B> {
             return Poll::Ready(this.grpc.is_none().then(|| Err(BodyTimedOut.into())));
         };
         if let Poll::Ready(frame) = body.as_mut().poll_frame(cx) {
-            // A body that is always ready would never reach the timer.
-            let goes_on =
-                matches!(&frame, Some(Ok(frame)) if frame.is_data()) && !body.is_end_stream();
-            if !(goes_on && this.due.is_some_and(|due| due <= this.time.now())) {
+            let may_be_late = match &frame {
+                // A body that is always ready would never reach the timer.
+                Some(Ok(frame)) if frame.is_data() => !body.is_end_stream(),
+                // The other end of a gRPC stream has the deadline too, and may cancel the call for it.
+                Some(Ok(frame)) => {
+                    frame.trailers_ref().and_then(grpc::status) == Some(grpc::CANCELLED)
+                }
+                Some(Err(_)) => this.grpc.is_some(),
+                None => false,
+            };
+            if !(may_be_late && this.due.is_some_and(|due| due <= this.time.now())) {
                 if this.idle.is_some() {
                     this.sleep.set(None);
                 }

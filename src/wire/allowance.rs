@@ -143,23 +143,31 @@ pub(crate) fn is_routine(status: StatusCode, headers: &HeaderMap) -> bool {
 
 /// The headers that may be about a quota. Going through these few costs less than looking up each
 /// dialect's names.
-struct Fields<'a>(SmallVec<[(&'a str, &'a HeaderValue); 8]>);
+struct Fields<'a> {
+    lines: SmallVec<[(&'a str, &'a HeaderValue); 6]>,
+    /// A bit for the length of each name, which rules most dialects out at once.
+    lengths: u64,
+}
 
 impl<'a> Fields<'a> {
     fn of(headers: &'a HeaderMap) -> Self {
-        let mut fields = SmallVec::new();
-        for (name, value) in headers {
-            if is_about_quota(name.as_str()) {
-                fields.push((name.as_str(), value));
+        let mut fields = Self { lines: SmallVec::new(), lengths: 0 };
+        for (name, value) in headers.iter().map(|(name, value)| (name.as_str(), value)) {
+            if is_about_quota(name) {
+                fields.lines.push((name, value));
+                fields.lengths |= 1 << (name.len() % 64);
             }
         }
-        Self(fields)
+        fields
     }
 
+    #[inline]
     fn lines(&self, name: &str) -> impl Iterator<Item = &'a HeaderValue> {
-        self.0.iter().filter(move |field| field.0 == name).map(|field| field.1)
+        let lines = if self.lengths & 1 << (name.len() % 64) == 0 { &[] } else { &self.lines[..] };
+        lines.iter().filter(move |line| line.0 == name).map(|line| line.1)
     }
 
+    #[inline]
     fn text(&self, name: &str) -> Option<&'a str> {
         trimmed(self.lines(name).next()?)
     }
@@ -179,7 +187,7 @@ pub(crate) fn signal(
     let (fields, code) = (&Fields::of(headers), grpc::status(headers));
     // The status of a replay is about its original.
     let is_accepted = (status.is_success() && code.is_none()) || advice::is_replay(headers);
-    if is_accepted && fields.0.is_empty() {
+    if is_accepted && fields.lines.is_empty() {
         return Some(Signal::NONE);
     }
     let now = now();

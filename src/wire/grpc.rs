@@ -15,6 +15,7 @@ pub(crate) const DETAILS: HeaderName = HeaderName::from_static("grpc-status-deta
 pub(crate) const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 pub(crate) const PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
 
+pub(crate) const CANCELLED: u8 = 1;
 pub(crate) const INVALID_ARGUMENT: u8 = 3;
 pub(crate) const DEADLINE_EXCEEDED: u8 = 4;
 pub(crate) const RESOURCE_EXHAUSTED: u8 = 8;

@@ -170,6 +170,16 @@ async fn reqwests_own_tests_of_an_error_still_hold_and_each_cause_is_printed_onc
 }
 
 #[tokio::test]
+async fn an_errors_message_names_its_cause() {
+    let ((url, _), (_socket, dead)) = (flaky().await, deaf());
+    let refused = keyed().get(&dead).send().await.unwrap_err().to_string();
+    assert!(refused.contains("connection-failed"), "{refused}");
+    let hurried = CallTimeout::new().attempt(millis(10));
+    let late = keyed().get(url).with_extension(hurried).send().await.unwrap_err().to_string();
+    assert!(late.contains("timed-out"), "{late}");
+}
+
+#[tokio::test]
 async fn a_client_is_not_held_for_another_whose_credential_the_stack_cannot_see() {
     let limited = async |headers: http::HeaderMap| {
         let is_limited = headers["authorization"] == "a";

@@ -191,3 +191,38 @@ async fn a_handler_passes_its_deadline_on_to_the_calls_that_it_makes() {
     assert_eq!(Site::axum(front).raw("/").await.0.body(), "1");
     assert_eq!(rig.seen("grpc-timeout"), ["30000000u"]);
 }
+
+#[tokio::test]
+async fn a_timeout_of_tonics_server_is_deadline_exceeded() {
+    let rig = Rig::new();
+    let site = rig.serve_bare_with(tonic::transport::Server::builder().timeout(millis(30)));
+    assert_eq!(code(site.plain().balance(call("hold")).await), Code::Cancelled);
+    let mut client = site.steady(rig.client_stack());
+    assert_eq!(code(client.balance(call("hold")).await), Code::DeadlineExceeded);
+}
+
+#[tokio::test]
+async fn a_stream_that_the_server_cancels_is_deadline_exceeded_once_the_deadline_has_passed() {
+    for (is_reset, is_late) in [(false, false), (false, true), (true, false), (true, true)] {
+        let channel = tower::service_fn(move |_| async move {
+            let cancelled = [("grpc-status".parse().unwrap(), 1.into())];
+            let end = match is_reset {
+                true => Err(h2::Error::from(h2::Reason::CANCEL)),
+                false => Ok(http_body::Frame::trailers(cancelled.into_iter().collect())),
+            };
+            let frames = futures_util::stream::iter([
+                Ok(http_body::Frame::data(bytes::Bytes::from(framed(0)))),
+                end,
+            ]);
+            let response = http::Response::builder().header("content-type", "application/grpc");
+            response.body(http_body_util::StreamBody::new(frames))
+        });
+        let rig = Rig::new();
+        let mut client = LedgerClient::new(rig.client_stack().build().unwrap().grpc(channel));
+        let mut stream = client.history(call("").timeout("1H")).await.unwrap().into_inner();
+        assert_eq!(next(&mut stream).await.unwrap(), Some(0));
+        rig.client_clock.advance(secs(3599 + u64::from(is_late)));
+        let expected = if is_late { Code::DeadlineExceeded } else { Code::Cancelled };
+        assert_eq!(code(next(&mut stream).await), expected, "{is_reset} {is_late}");
+    }
+}

@@ -133,8 +133,12 @@ impl Rig {
 
     /// Serves with none of the layers.
     pub fn serve_bare(&self) -> Site {
+        self.serve_bare_with(Server::builder())
+    }
+
+    pub fn serve_bare_with(&self, mut server: Server) -> Site {
         let (site, incoming) = Site::bind();
-        tokio::spawn(Server::builder().add_service(self.service()).serve_with_incoming(incoming));
+        tokio::spawn(server.add_service(self.service()).serve_with_incoming(incoming));
         site
     }
 

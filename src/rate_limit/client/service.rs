@@ -52,7 +52,13 @@ impl Step for Arc<Client> {
             InFlight { target, permit: Some(permit), held }
         };
         {
-            let mut sending = pin!(next.send(call));
+            let mut sending = pin!(async {
+                next.send(call).await?;
+                if needs_explaining(&call.response) {
+                    Box::pin(call.read_excerpt(self.time())).await;
+                }
+                Ok::<_, CallError>(())
+            });
             let mut following = attempt.held.as_mut().map(|held| Box::pin(held.follow()));
             poll_fn(move |cx| {
                 let poll = sending.as_mut().poll(cx);
@@ -61,20 +67,14 @@ impl Step for Arc<Client> {
             })
             .await?;
         }
-        if matches!(call.response.status().as_u16(), 403 | 429)
-            && !call.response.headers().contains_key(RETRY_AFTER)
-        {
-            // Boxed with the attempt, so that the other calls carry no room for this.
-            let explaining = Box::pin(async move {
-                call.read_excerpt(self.time()).await;
-                attempt.land(call);
-            });
-            explaining.await;
-        } else {
-            attempt.land(call);
-        }
+        attempt.land(call);
         Ok(())
     }
+}
+
+/// Whether only its body can tell if a response is a refusal, and for how long.
+fn needs_explaining(response: &Response<Body>) -> bool {
+    matches!(response.status().as_u16(), 403 | 429) && !response.headers().contains_key(RETRY_AFTER)
 }
 
 impl Client {
@@ -103,12 +103,12 @@ impl Target<'_> {
     }
 
     /// What a response says about sending more. `None` if it came from a cache.
-    fn read(&self, call: &Call) -> Option<Answer> {
+    fn read(&self, call: &Call, now: Instant) -> Option<Answer> {
         let response = &call.response;
         let (side, status, headers) = (self.side, response.status(), response.headers());
         let server_time = || {
             let date = advice::date(headers);
-            let known = self.with_account(|account, now| account.server_time(date, now));
+            let known = self.destination.lock().account(self.account, now).server_time(date, now);
             known.unwrap_or_else(|| side.time().unix())
         };
         let body = call.excerpt.as_deref().map_or(&[][..], |excerpt| excerpt);
@@ -138,17 +138,17 @@ fn is_success(response: &Response<Body>) -> bool {
 impl InFlight<'_> {
     /// Learns from the response, and leaves in `call` what retrying may want to know.
     fn land(&mut self, call: &mut Call) {
-        let target = &self.target;
+        let (target, now) = (&self.target, self.target.side.time().now());
         let read;
         let answer = if call.is_routine {
             Some(&Answer::ROUTINE)
         } else {
-            read = target.read(call);
+            read = target.read(call, now);
             read.as_ref()
         };
         let Some(permit) = &self.permit else { return };
-        let (throttle, answered_at) =
-            target.with_account(|account, now| (account.finish(permit, answer, now), now));
+        let throttle =
+            target.destination.lock().account(target.account, now).finish(permit, answer, now);
         self.permit = None;
         let is_after_failure =
             !answer.map_or_else(|| is_success(&call.response), |it| it.is_success);
@@ -156,7 +156,7 @@ impl InFlight<'_> {
             Box::new(Pacing {
                 destination: target.destination.clone(),
                 account: target.account,
-                answered_at,
+                answered_at: now,
                 max_wait: target.side.max_wait,
                 is_after_failure,
                 throttle,

@@ -102,7 +102,7 @@ impl Target<'_> {
 
 impl Client {
     async fn units(&self, limits: &[Limit], request: Head<'_>) -> Vec<Unit> {
-        let mut units = Vec::new();
+        let mut units = Vec::with_capacity(limits.len());
         for limit in limits.iter().filter(|limit| !limit.is_shadow()) {
             let quota = limit.client_quota(&request, self.time(), self.store_timeout).await;
             let caller = self.counted_as(&request, limit.caller.as_ref());

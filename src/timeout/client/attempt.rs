@@ -62,6 +62,9 @@ impl Step for AttemptLimit {
             })
             .await?;
         }
+        if call.response.body().is_in_memory() {
+            return Ok(());
+        }
         let usual = || match is_event_stream(&call.response) {
             true => BodyTimeout::new(),
             false => BodyTimeout::new().idle(limit.max(DEFAULT_LIMIT)),

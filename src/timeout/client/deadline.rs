@@ -14,8 +14,6 @@ use crate::wire::grpc::{self, Dialect};
 /// The `grpc-timeout` that we send is rounded down, so its enforcers may act this much before us.
 const ROUNDING: Duration = Duration::from_millis(2);
 
-const CANCELLED: u8 = 1;
-
 /// Ends a call at its deadline. It goes outside the retries.
 #[derive(Clone)]
 pub(crate) struct CallLimit(pub(crate) Arc<Client>);
@@ -81,7 +79,7 @@ impl CallLimit {
         let is_late = call.time_left() < ROUNDING;
         match result {
             Some(Ok(()))
-                if !is_late || grpc::status(call.response.headers()) != Some(CANCELLED) =>
+                if !is_late || grpc::status(call.response.headers()) != Some(grpc::CANCELLED) =>
             {
                 let left =
                     |deadline: Instant| deadline.saturating_duration_since(self.0.time.now());

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::Response;
-use http_body::Body as _;
 use tower_layer::Layer;
 
 pub(crate) use self::attempt::AttemptLimit;
@@ -207,14 +206,11 @@ impl Client {
         }
     }
 
-    /// Starts `limits` on a response's body, unless that has arrived.
     #[inline]
     fn limit_body(&self, response: &mut Response<Body>, limits: BodyTimeout) {
-        if !response.body().is_in_memory() && limits != BodyTimeout::new() {
+        if limits.is_limit_for(response.body()) {
             let (dialect, body) = (Dialect::of(response.headers()), response.body_mut());
-            if !body.is_end_stream() {
-                *body = limits.limit(std::mem::take(body), &self.time, dialect);
-            }
+            *body = limits.limit(std::mem::take(body), &self.time, dialect);
         }
     }
 }
