@@ -173,11 +173,11 @@ impl Call {
 
     /// The call's response, with its report. [`Report::of`] needs none to tell of a plain call.
     #[inline]
-    pub(crate) fn take_response(&mut self) -> Response<Body> {
+    pub(crate) fn into_response(mut self: Box<Self>) -> Response<Body> {
         if !self.report.is_plain() {
             self.attach_report();
         }
-        std::mem::take(&mut self.response)
+        self.response
     }
 
     pub(crate) fn attach_report(&mut self) {

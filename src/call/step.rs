@@ -114,7 +114,7 @@ impl<T: Step, S: Transport> StepService<T, S> {
             {
                 call.response.extensions_mut().insert(pacing);
             }
-            Ok(call.take_response())
+            Ok(call.into_response())
         })
     }
 }

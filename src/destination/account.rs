@@ -64,7 +64,8 @@ pub(crate) enum Blocked {
 pub(crate) struct Permit {
     partition: u64,
     ticket: Ticket,
-    in_buckets: bucket::Sent,
+    /// Its place among the partition's requests.
+    number: u64,
     in_pace: pace::Sent,
 }
 
@@ -132,7 +133,12 @@ impl Account {
         let is_guess = partition.check(endpoint, max_wait, now).ok()?;
         let (ticket, in_buckets) = partition.send(endpoint, is_guess, now);
         self.pause.send();
-        Some(Permit { partition: lane.partition, ticket, in_buckets, in_pace: self.pace.send(now) })
+        Some(Permit {
+            partition: lane.partition,
+            ticket,
+            number: in_buckets.number,
+            in_pace: self.pace.send(now),
+        })
     }
 
     /// Ends an attempt, and learns from its answer, whose wait must have been capped.
@@ -146,7 +152,7 @@ impl Account {
         let partition = self.partition(permit.partition, now);
         partition.finish(
             &permit.ticket,
-            permit.in_buckets,
+            bucket::Sent { number: permit.number, at: permit.in_pace.at },
             answer.filter(|_| moved.is_none()),
             now,
         );
@@ -161,7 +167,7 @@ impl Account {
         }
         let signal = answer.map(|answer| &answer.signal);
         let wait = signal.filter(|signal| signal.scope == Scope::Account).and_then(|is| is.wait);
-        self.pause.finish(permit.in_buckets.at, wait, signal, now);
+        self.pause.finish(permit.in_pace.at, wait, signal, now);
         self.reported = signal.and_then(tightest).or(self.reported);
         self.pace.finish(permit.in_pace, signal.map_or(pace::Ending::Lost, ending), now)
     }

@@ -53,7 +53,7 @@ pub(crate) struct Retrier {
 struct Course<'a> {
     retrier: &'a Retrier,
     policy: &'a RetryPolicy,
-    replica: Option<Choice>,
+    replica: Option<Box<Choice>>,
     /// Attempts after the first, and how many of them count against `max_retries`.
     resends: u32,
     retries: u32,
@@ -98,25 +98,22 @@ impl Retrier {
             return Err(down());
         }
         loop {
-            let retry = match next.send(call).await {
-                Err(error) => {
-                    course.note(call, Some(error.fault()));
-                    let judged = course.judge_error(call, &error);
-                    course.decide(call, judged).ok_or(error)?
+            let retry = if let Err(error) = next.send(call).await {
+                course.note(call, Some(error.fault()));
+                let judged = course.judge_error(call, &error);
+                course.decide(call, judged).ok_or(error)?
+            } else {
+                course.note(call, None);
+                if course.is_done(call) {
+                    return Ok(());
                 }
-                Ok(()) => {
-                    course.note(call, None);
-                    if course.is_done(call) {
-                        return Ok(());
-                    }
-                    let judged = course.review(call).await;
-                    let Some(retry) = course.decide(call, judged) else {
-                        let resumptions = if call.is_repeatable { policy.retries() } else { 0 };
-                        resume::allow(call, resumptions, self, next);
-                        return Ok(());
-                    };
-                    retry
-                }
+                let judged = course.review(call).await;
+                let Some(retry) = course.decide(call, judged) else {
+                    let resumptions = if call.is_repeatable { policy.retries() } else { 0 };
+                    resume::allow(call, resumptions, self, next);
+                    return Ok(());
+                };
+                retry
             };
             Box::pin(course.back_off(call, retry)).await;
         }
@@ -141,18 +138,22 @@ impl Retrier {
         call.is_repeatable = call.context.is_keyed
             || is_idempotent
             || self.repeatable.find(&call.request()).is_some();
-        let (replica, may_probe) = (self.replicas.find(&call.head.uri), call.is_repeatable);
-        Course {
+        let mut course = Course {
             retrier: self,
             policy,
-            replica: replica.map(|named| self.replicas.choose(named, call, self, may_probe)),
+            replica: None,
             resends: 0,
             retries: 0,
             turns: 0,
             doublings: 0,
             waited_for_key: Duration::ZERO,
             served: None,
+        };
+        if let Some(named) = self.replicas.find(&call.head.uri) {
+            let may_probe = call.is_repeatable;
+            course.replica = Some(Box::new(self.replicas.choose(named, call, self, may_probe)));
         }
+        course
     }
 }
 
@@ -174,7 +175,7 @@ impl Course<'_> {
         let Retrier { destinations, replicas, time, .. } = self.retrier;
         destinations.are_calm()
             || self.destination(call).lock().health.admits(|| time.now())
-            || self.replica.is_some_and(|it| replicas.other(it, self.retrier).is_some())
+            || self.replica.as_ref().is_some_and(|it| replicas.other(**it, self.retrier).is_some())
     }
 
     /// Whether the response is a success that is all there, so that there is nothing to judge.
@@ -207,7 +208,9 @@ impl Course<'_> {
         observe::count!("retries", cause = failure.cause.label());
         if !wait.is_zero() {
             retrier.time.sleep(wait).await;
-            self.replica = self.replica.map(|it| retrier.replicas.choose(it, call, retrier, false));
+            if let Some(choice) = &mut self.replica {
+                **choice = retrier.replicas.choose(**choice, call, retrier, false);
+            }
         }
         call.report.add_retry(wait, !failure.is_unprocessed);
         if Dialect::of(&call.head.headers).is_some() {
@@ -358,6 +361,8 @@ impl Course<'_> {
             && !matches!(failure.wait, Wait::Chosen(_));
         let other = self
             .replica
+            .as_deref()
+            .copied()
             .filter(|_| is_servers_fault)
             .and_then(|it| retrier.replicas.other(it, retrier));
         let goes_at_once = other.is_some()
@@ -382,7 +387,7 @@ impl Course<'_> {
             return Err(Stop::Budget);
         }
         if let Some(other) = other {
-            self.replica = Some(retrier.replicas.switch(other, call, retrier));
+            self.replica = Some(Box::new(retrier.replicas.switch(other, call, retrier)));
         }
         self.resends = self.resends.saturating_add(1);
         self.retries += u32::from(is_counted);

@@ -71,7 +71,7 @@ where
                 .attempts(&mut call, &mut upstream, None)
                 .await
                 .map_err(|failed| failed.error)?;
-            Ok(call.take_response())
+            Ok(call.into_response())
         })
     }
 }

@@ -86,7 +86,7 @@ fn handle<'a>(
         }
         // Even a plain one, as reqwest's response is of no use to `Report::of`.
         call.attach_report();
-        Ok(call.take_response().map(to_reqwest_body).into())
+        Ok(call.into_response().map(to_reqwest_body).into())
     }))
 }
 

@@ -31,7 +31,7 @@ use crate::wire::grpc::{self, Dialect};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct BodyTimeout {
-    idle: Option<Duration>,
+    pub(super) idle: Option<Duration>,
     total: Option<Duration>,
 }
 
@@ -51,9 +51,9 @@ impl BodyTimeout {
         Self { total: Some(total), ..self }
     }
 
-    /// The limit on silence alone, and the limit on the whole alone.
-    pub(super) fn split(self) -> (Self, Self) {
-        (Self { total: None, ..self }, Self { idle: None, ..self })
+    /// The limit on the whole alone.
+    pub(super) fn without_idle(self) -> Self {
+        Self { idle: None, ..self }
     }
 
     /// Shortens the total to `limit`.

@@ -103,7 +103,7 @@ struct Limit {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Sent {
     number: u64,
-    at: Instant,
+    pub(super) at: Instant,
     /// How many others were in flight, and whether that was more than usual.
     load: u32,
     is_crowded: bool,

@@ -40,7 +40,7 @@ impl Step for AttemptLimit {
     ) -> Result<(), CallError> {
         let Some(policy) = self.0.policy(call) else { return next.send(call).await };
         // Silence is limited for each attempt, so that a download that stalls can be resumed.
-        let silence = policy.body.map(|body| body.split().0);
+        let silence = policy.body.map(|body| body.idle);
         let limit = policy.attempt.unwrap_or(DEFAULT_LIMIT);
         let (upload, time) = (self.measure_upload(call, limit), &self.0.time);
         {
@@ -65,12 +65,10 @@ impl Step for AttemptLimit {
         if call.response.body().is_in_memory() {
             return Ok(());
         }
-        let usual = || match is_event_stream(&call.response) {
-            true => BodyTimeout::new(),
-            false => BodyTimeout::new().idle(limit.max(DEFAULT_LIMIT)),
-        };
-        let silence = silence.unwrap_or_else(usual);
-        self.0.limit_body(&mut call.response, silence);
+        let usual = || (!is_event_stream(&call.response)).then(|| limit.max(DEFAULT_LIMIT));
+        if let Some(silence) = silence.unwrap_or_else(usual) {
+            self.0.limit_body(&mut call.response, BodyTimeout::new().idle(silence));
+        }
         Ok(())
     }
 }

@@ -56,7 +56,7 @@ impl CallLimit {
         let CallTimeout { deadline, body, .. } = policy?;
         deadline.into_iter().for_each(|limit| call.shorten_deadline(time, limit));
         let head = call.context.deadline.as_ref().map(|deadline| deadline.left());
-        let (_, body) = body.unwrap_or_default().split();
+        let body = body.unwrap_or_default().without_idle();
         if head.is_none() && body == BodyTimeout::new() {
             return None;
         }
