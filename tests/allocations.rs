@@ -180,7 +180,6 @@ fn a_waiting_call_takes_at_most_2_kib() {
         let client = stack.build().unwrap().wrap(service_fn(refusal));
         let request = || Request::get(http::Uri::from_static("http://api/")).body(Body::empty());
         let bytes = while_waiting(|| client.send(request().unwrap()));
-        println!("SIZE {bytes}");
         assert!(bytes <= 2048, "{bytes} bytes a call");
     }
 }
@@ -210,7 +209,6 @@ fn a_waiting_call_through_reqwest_takes_at_most_2_kib() {
     let client = client.with(stack.build().unwrap()).with(Refuse).build();
     let send = || client.get("http://127.0.0.1/").send();
     let bytes = while_waiting(|| Box::pin(send())) - size_of_val(&send()) as i64;
-    println!("SIZE reqwest {bytes}");
     assert!(bytes <= 2048, "{bytes} bytes a call, besides reqwest's own future");
 }
 
