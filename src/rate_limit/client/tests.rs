@@ -8,7 +8,7 @@ use http_body::Body as _;
 use http_body_util::BodyExt;
 use parking_lot::Mutex;
 
-use super::declared::{Declared, Held, Unit, Units};
+use super::declared::{Declared, Held, Unit};
 use crate::body::Body;
 use crate::clock::Time;
 use crate::quota::Quota;
@@ -84,7 +84,7 @@ fn head() -> http::response::Parts {
 struct Rig {
     ledger: Arc<Ledger>,
     declared: Arc<Declared>,
-    units: Units,
+    units: Vec<Unit>,
 }
 
 impl Rig {
