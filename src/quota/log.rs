@@ -198,6 +198,12 @@ impl Log {
         if stamp < self.freed(1) {
             return;
         }
+        // Reading a record costs an eighth of taking it off the end and putting it back.
+        if let Self::Many(queue) = self
+            && stamp < queue.newest.leaves - (queue.newest.leaves - queue.oldest) / 8
+        {
+            return queue.refund_older(units, stamp);
+        }
         let (span, mut later) = (self.newest().1, SmallVec::<[Hit; 8]>::new());
         while self.newest().0 > stamp {
             later.extend(self.pop());
@@ -326,6 +332,34 @@ impl Queue {
             // Doubling would waste up to half of a long log.
             self.records.reserve_exact(len / 8 + 3 * MAX_RECORD);
         }
+    }
+
+    /// Takes up to `units` from the hit that leaves at `stamp`, which is before the newest.
+    fn refund_older(&mut self, units: u64, stamp: u64) {
+        let (mut rest, mut leaves, mut previous) = (&self.records[self.start..], self.oldest, None);
+        let offset = |rest: &[u8]| self.records.len() - rest.len();
+        while leaves < stamp {
+            let at = offset(rest);
+            let Some((units, gap)) = read_record(&mut rest) else { return };
+            (previous, leaves) = (Some((at, units, gap)), leaves + gap);
+        }
+        let at = offset(rest);
+        let Some((held, gap)) = read_record(&mut rest).filter(|_| leaves == stamp) else { return };
+        let (end, left) = (offset(rest), held.saturating_sub(units));
+        (self.used, self.len) = (self.used - (held - left), self.len - u32::from(left == 0));
+        // A hit with nothing left goes, and its gap joins the one before.
+        let (at, units, gap) = match previous {
+            _ if left > 0 => (at, left, gap),
+            Some((at, units, before)) => (at, units, before + gap),
+            None => {
+                (self.start, self.oldest) = (end, self.oldest + gap);
+                return self.make_room(0);
+            }
+        };
+        let mut record = SmallVec::<[u8; MAX_RECORD]>::new();
+        write_record(units, gap, |byte| record.push(byte));
+        self.records.drain(at..end);
+        self.records.insert_from_slice(at, &record);
     }
 
     /// There must be an older hit.

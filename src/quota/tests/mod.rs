@@ -2,6 +2,7 @@
 
 mod calendar;
 mod lockouts;
+mod log;
 
 use super::*;
 
