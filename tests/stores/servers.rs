@@ -165,7 +165,9 @@ impl Redis {
     }
 
     pub async fn connection(&self) -> redis::RedisResult<redis::aio::MultiplexedConnection> {
-        let patient = redis::AsyncConnectionConfig::new().set_response_timeout(None);
+        let patient = redis::AsyncConnectionConfig::new()
+            .set_connection_timeout(None)
+            .set_response_timeout(None);
         redis::Client::open(self.url())?
             .get_multiplexed_async_connection_with_config(&patient)
             .await
