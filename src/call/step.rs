@@ -104,7 +104,7 @@ impl<T: Step, S: Transport> StepService<T, S> {
         if call.context.transport == 0 && (self.is_opaque || call.head.uri.authority().is_none()) {
             call.context.transport = self.transport;
         }
-        let mut last = Inner { service: inner, is_in_stack: T::IS_STACK };
+        let mut last = Wrapped { service: inner, is_in_stack: T::IS_STACK };
         pinned(|| async move {
             step.run(&mut call, &mut last)
                 .await
@@ -137,12 +137,12 @@ impl<T: Step, S: Transport, B: HttpBody> Service<Request<B>> for StepService<T, 
 }
 
 /// The service that a layer wraps.
-struct Inner<S> {
+struct Wrapped<S> {
     service: Deferred<S>,
     is_in_stack: bool,
 }
 
-impl<S: Transport> Next for Inner<S> {
+impl<S: Transport> Next for Wrapped<S> {
     type Error = CallError;
 
     fn send(&mut self, call: &mut Call) -> impl Future<Output = Result<(), CallError>> + Send {

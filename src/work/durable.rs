@@ -9,7 +9,7 @@ use std::time::Duration;
 use http::{Extensions, Response, StatusCode, response};
 use tracing::{Instrument, Span};
 
-use super::{Action, Background, Deadline, Event, Scope, Tracker, Unfinished};
+use super::{Background, Deadline, Event, Reaction, Scope, Tracker, Unfinished};
 use crate::body::Body;
 use crate::clock::{Time, until};
 use crate::heap::BoxFuture;
@@ -141,7 +141,7 @@ impl<T> Future for Durable<T> {
 impl<T> Drop for Durable<T> {
     fn drop(&mut self) {
         let Some(mut future) = self.future.take() else { return };
-        if self.tracker.on(Event::HangUp) == Action::Stop {
+        if self.tracker.on(Event::HangUp) == Reaction::Stop {
             return;
         }
         crate::observe::count!("detached");

@@ -22,7 +22,7 @@ pub(crate) use self::durable::{Durable, Guard, Held, Supervisor, hold};
 pub use self::future::ResponseFuture;
 pub(crate) use self::future::{Handler, Served, Watch, Watcher};
 pub(crate) use self::scope::{Replayed, Scope, Secret};
-pub(crate) use self::state::{Action, Event, Outcome};
+pub(crate) use self::state::{Consequence, Event, Reaction};
 pub(crate) use self::tracker::Tracker;
 use crate::clock::Time;
 use crate::debug::opaque_debug;
@@ -110,8 +110,10 @@ impl Work {
         let tracker = self.tracked()?;
         loop {
             match tracker.on(Event::Commit) {
-                Action::Wait => tracker.wait_until(|it| it.state() != state::State::Storing).await,
-                Action::AskStore => return self.confirm(record_commit(tracker, 0).await),
+                Reaction::Wait => {
+                    tracker.wait_until(|it| it.state() != state::State::Storing).await
+                }
+                Reaction::AskStore => return self.confirm(record_commit(tracker, 0).await),
                 action => return permitted(action),
             }
         }
@@ -148,7 +150,7 @@ impl Work {
     pub(crate) async fn commit_locally(&self) -> Result<Option<crate::store::Claim>, CommitError> {
         let tracker = self.tracked()?;
         let action = tracker.on(Event::Commit);
-        if action != Action::AskStore {
+        if action != Reaction::AskStore {
             permitted(action)?;
         }
         // The transaction has the innermost layer's key. Any further out are in other stores.
@@ -198,10 +200,10 @@ async fn record_commit(tracker: &Tracker, skipped: usize) -> Result<bool, StoreE
     Ok(true)
 }
 
-fn permitted(action: Action) -> Result<(), CommitError> {
+fn permitted(action: Reaction) -> Result<(), CommitError> {
     match action {
-        Action::Go => Ok(()),
-        Action::NotMarked => Err(reported(CommitError::NotMarked)),
+        Reaction::Go => Ok(()),
+        Reaction::NotMarked => Err(reported(CommitError::NotMarked)),
         _ => Err(CommitError::Cancelled),
     }
 }

@@ -66,7 +66,7 @@ pub(crate) enum Event {
 
 /// What whoever reported the event must do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Action {
+pub(crate) enum Reaction {
     /// Carry on. A timeout is disarmed, and a handler whose caller has left moves to a task.
     Go,
     /// Do not start, do not commit, or drop the handler.
@@ -78,7 +78,7 @@ pub(crate) enum Action {
     /// Report the event again once the key is settled.
     Wait,
     /// Drop the handler, and answer that time is up.
-    Cancel(Outcome),
+    Cancel(Consequence),
     /// Answer that time is up, and let the handler run on for its key.
     RunOn,
     /// Store the result under the key.
@@ -91,7 +91,7 @@ pub(crate) enum Action {
 
 /// What a caller can be told of a request that timed out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Outcome {
+pub(crate) enum Consequence {
     NoEffect,
     /// A repeat with the same key will tell.
     AskAgain,
@@ -99,9 +99,9 @@ pub(crate) enum Outcome {
 }
 
 impl State {
-    pub(super) fn on(self, event: Event) -> (Self, Action) {
-        use Action::*;
+    pub(super) fn on(self, event: Event) -> (Self, Reaction) {
         use Event::*;
+        use Reaction::*;
         use State::*;
 
         match (event, self) {
@@ -129,9 +129,9 @@ impl State {
             (Reject, Committing) => (Uncommitted, Stop),
             (Reject, _) => (self, Stop),
 
-            (Timeout, Plain | Cancelled) => (self, Cancel(Outcome::Unknown)),
-            (Timeout, Marked | Preparing) => (Cancelled, Cancel(Outcome::NoEffect)),
-            (Timeout, Claiming | Freed) => (Cancelled, Cancel(Outcome::AskAgain)),
+            (Timeout, Plain | Cancelled) => (self, Cancel(Consequence::Unknown)),
+            (Timeout, Marked | Preparing) => (Cancelled, Cancel(Consequence::NoEffect)),
+            (Timeout, Claiming | Freed) => (Cancelled, Cancel(Consequence::AskAgain)),
             (Timeout, Running | Unattended) => (Unattended, RunOn),
             (Timeout, Committing | Committed | Uncommitted | Storing | Bound) => (self, Go),
 
@@ -159,12 +159,12 @@ impl State {
 
     /// Whether a timeout would still be answered.
     pub(super) fn has_deadline(self) -> bool {
-        self != Self::Unattended && self.on(Event::Timeout).1 != Action::Go
+        self != Self::Unattended && self.on(Event::Timeout).1 != Reaction::Go
     }
 
     /// Whether a timeout would drop the handler.
     pub(super) fn is_cancellable(self) -> bool {
-        matches!(self.on(Event::Timeout).1, Action::Cancel(_))
+        matches!(self.on(Event::Timeout).1, Reaction::Cancel(_))
     }
 
     /// Whether a key has been settled, so that the request can only come by again as a new attempt.

@@ -1,8 +1,8 @@
 use std::fmt::Write;
 
-use super::state::Action::*;
+use super::state::Consequence;
 use super::state::Event::{self, *};
-use super::state::Outcome;
+use super::state::Reaction::*;
 use super::state::State::{self, *};
 
 #[rustfmt::skip]
@@ -51,7 +51,7 @@ fn reachable(state: State) -> Vec<State> {
 #[test]
 fn nothing_commits_once_the_key_is_freed_or_the_caller_is_told_that_nothing_happened() {
     for (state, event) in STATES.into_iter().flat_map(|state| EVENTS.map(|event| (state, event))) {
-        if let (next, Free | Cancel(Outcome::NoEffect)) = state.on(event) {
+        if let (next, Free | Cancel(Consequence::NoEffect)) = state.on(event) {
             for later in reachable(next) {
                 let actions = [Start, Commit, Confirm].map(|event| later.on(event).1);
                 assert_eq!(actions, [Stop; 3], "{state:?}, {event:?}, and then {later:?}");

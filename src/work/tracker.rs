@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tokio::sync::Notify;
 
-use super::state::{Action, Event, State};
+use super::state::{Event, Reaction, State};
 use crate::head::Head;
 use crate::heap::BoxFuture;
 use crate::store::{Bounded, Claim, Key};
@@ -88,13 +88,13 @@ impl Tracker {
     }
 
     /// Moves the request on. The handler's word that nothing happened overrides any ending.
-    pub(crate) fn on(&self, event: Event) -> Action {
+    pub(crate) fn on(&self, event: Event) -> Reaction {
         let mut locked = self.locked.lock();
         let is_ending = matches!(event, Event::Respond | Event::Decline | Event::Fail);
         let event = if is_ending && locked.is_void { Event::Void } else { event };
         let (state, action) = locked.state.on(event);
         locked.state = state;
-        if event == Event::Commit && matches!(action, Action::Go | Action::AskStore) {
+        if event == Event::Commit && matches!(action, Reaction::Go | Reaction::AskStore) {
             locked.is_void = false;
         }
         action
@@ -103,7 +103,7 @@ impl Tracker {
     /// Whether the response would be stored if the request ended with `event` now.
     pub(crate) fn would_store(&self, event: Event) -> bool {
         let locked = self.locked.lock();
-        !locked.is_void && locked.state.on(event).1 == Action::Store
+        !locked.is_void && locked.state.on(event).1 == Reaction::Store
     }
 
     pub(crate) fn awaits_commit(&self) -> bool {

@@ -60,7 +60,7 @@ pub(super) struct Pace {
     /// When the latest wait that the server named ends.
     paused_until: Option<Instant>,
     span: Option<Span>,
-    limit: Option<Box<Limit>>,
+    limit: Option<Box<Restraint>>,
     /// A share of refusals that slowing down has not lessened, and until when that is believed.
     noise: Option<(f64, Instant)>,
 }
@@ -82,7 +82,7 @@ struct Span {
 
 /// What holds calls back, once refusals have clustered.
 #[derive(Debug)]
-struct Limit {
+struct Restraint {
     rate: Rate,
     next_at: Instant,
     /// Whether the rate has delayed a call since the last one went.
@@ -139,7 +139,7 @@ fn seconds(from: Instant, to: Instant) -> f64 {
 }
 
 impl Pace {
-    fn current(&self, now: Instant) -> Option<&Limit> {
+    fn current(&self, now: Instant) -> Option<&Restraint> {
         self.limit.as_deref().filter(|limit| now < limit.needed_at + MEMORY)
     }
 
@@ -223,7 +223,7 @@ impl Pace {
             _ => self.refuse(sent, ending == Ending::Overloaded, now),
         }
         let idle = self.served_at.map_or(f64::INFINITY, |at| seconds(at, now));
-        let usual_gap = |limit: &Limit| self.latency.max(1.0 / limit.rate.per_second).max(0.25);
+        let usual_gap = |limit: &Restraint| self.latency.max(1.0 / limit.rate.per_second).max(0.25);
         self.noise.is_none_or(|(_, until)| until <= now).then(|| Throttle {
             is_paced: self.limit.as_ref().is_some_and(|limit| idle <= 4.0 * usual_gap(limit)),
             is_rate_limit: ending != Ending::Overloaded && idle < LONGEST_WINDOW.as_secs_f64(),
@@ -279,7 +279,7 @@ impl Pace {
             (_, Some((_, until))) if until <= now => ANY_REFUSAL,
             (_, Some((share, _))) => Cluster { share, excess: 2.0 * SEARCHING.excess },
             (Some(limit), _) if limit.rate.is_shut_out() && span.served == 0 => ANY_REFUSAL,
-            (Some(Limit { concurrency: Some((concurrency, _)), .. }), _) => {
+            (Some(Restraint { concurrency: Some((concurrency, _)), .. }), _) => {
                 if concurrency.explains(sent.number, sent.load, self.sent) {
                     return;
                 }
@@ -314,7 +314,7 @@ impl Pace {
         let (noise, round) = (self.noise.take(), self.round());
         let Some(limit) = &mut self.limit else {
             let rate = Rate::first(sample, span.served as f64, round);
-            self.limit = Some(Box::new(Limit::new(rate, now)));
+            self.limit = Some(Box::new(Restraint::new(rate, now)));
             return;
         };
         if let Some((_, until)) = noise {
@@ -363,7 +363,7 @@ impl Span {
     }
 }
 
-impl Limit {
+impl Restraint {
     fn new(rate: Rate, now: Instant) -> Self {
         Self {
             next_at: now + rate.interval(),

@@ -14,7 +14,7 @@ use crate::store::Id;
 pub(super) const SHARES: u64 = 4;
 
 /// The totals, and what is in use of them.
-pub(super) struct Budget {
+pub(super) struct BodySpace {
     /// For bodies that wait for a caller or a handler.
     pub(super) memory: Arc<Pool>,
     pub(super) disk: Arc<Pool>,
@@ -45,7 +45,7 @@ pub(super) struct Reservation {
     bytes: u64,
 }
 
-impl Budget {
+impl BodySpace {
     pub(super) fn new(memory: u64, disk: u64, directory: Option<PathBuf>) -> Self {
         let pool = |total| Arc::new(Pool { total, used: Mutex::default() });
         let loading_total = (memory / 4 / 1024).clamp(1, 1 << 28) as u32;

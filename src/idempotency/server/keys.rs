@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 
 use parking_lot::Mutex;
 
-use super::budget::Budget;
+use super::budget::BodySpace;
 use super::waiters::Waiters;
 use crate::observe::Warning;
 use crate::store::{Bounded, Change, Claim, Id, Key};
@@ -18,7 +18,7 @@ pub(crate) struct Keys {
     pub(super) background: Background,
     pub(super) next_token: AtomicU64,
     pub(super) waiters: Waiters,
-    pub(super) budget: Budget,
+    pub(super) budget: BodySpace,
     /// Last changes that the store has yet to take. A task keeps trying each.
     pub(super) unsettled: Mutex<HashMap<Key, Vec<(Claim, Change)>>>,
     trouble: Warning,
@@ -29,7 +29,7 @@ impl Keys {
         store: Bounded,
         background: &Background,
         max_waiters: usize,
-        budget: Budget,
+        budget: BodySpace,
     ) -> Arc<Self> {
         Arc::new(Self {
             store: Arc::new(store),

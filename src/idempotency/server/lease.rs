@@ -13,7 +13,7 @@ use crate::clock::{FOREVER, poll_lazily, until};
 use crate::heap::BoxFuture;
 use crate::observe;
 use crate::store::{Change, Claim, Id, Record, Saved, StoreError, StoreFuture};
-use crate::work::{Action, Deadline, Event, Tracker, spawn};
+use crate::work::{Deadline, Event, Reaction, Tracker, spawn};
 
 /// A key that this request holds. If it is dropped unsettled, as by a panic, it settles the key itself.
 pub(super) struct Lease {
@@ -139,8 +139,8 @@ impl Owner {
     #[inline]
     fn settle(self, event: Event, response: impl FnOnce() -> Option<Saved>) -> Finishing<()> {
         let change = match self.tracker.on(event) {
-            Action::Store => Change::Finish((!self.tracker.is_secret()).then(response).flatten()),
-            Action::Abandon => Change::Abandon,
+            Reaction::Store => Change::Finish((!self.tracker.is_secret()).then(response).flatten()),
+            Reaction::Abandon => Change::Abandon,
             _ => Change::Release,
         };
         let started = self.keys.store.store.update(&self.claim, &change);

@@ -23,7 +23,7 @@ use std::time::Duration;
 
 use tower_layer::Layer;
 
-use self::budget::{Budget, SHARES};
+use self::budget::{BodySpace, SHARES};
 pub use self::fingerprint::Fingerprint;
 use self::keys::Keys;
 pub use self::operator::KeyState;
@@ -174,7 +174,7 @@ impl IdempotencyBuilder {
         }
         let usual = self.largest_request().unwrap_or(0).saturating_mul(SHARES).max(16 << 30);
         let disk = self.max_spooled_bytes.unwrap_or(usual);
-        let budget = Budget::new(
+        let budget = BodySpace::new(
             self.max_buffered_bytes.unwrap_or(256 << 20),
             disk,
             self.spool_directory.clone(),

@@ -22,7 +22,7 @@ use crate::ready::{Deferred, Inner};
 use crate::refusal::{Reason, Refusal, Responder};
 use crate::store::{Change, Claim, Key, Progress, Record, Saved, StoreError};
 use crate::wire::grpc::Dialect;
-use crate::work::{Action, Event, Held, Scope, Tracker};
+use crate::work::{Event, Held, Reaction, Scope, Tracker};
 
 pub(super) struct Keyed {
     pub(super) server: Arc<Server>,
@@ -189,7 +189,7 @@ impl Keyed {
         let (server, tracker, deadline) = (&self.server, &self.tracker, self.scope.deadline());
         let limit = || server.supervisor.run_limit(deadline);
         let readiness = lease.keep_during(limit, pin!(inner.ready())).await;
-        if !matches!(readiness, Some(Ok(()))) || tracker.on(Event::Start) == Action::Stop {
+        if !matches!(readiness, Some(Ok(()))) || tracker.on(Event::Start) == Reaction::Stop {
             lease.settle(Event::Void, || None).await;
             return readiness.transpose().map(|_| Err(Reason::Timeout.into()));
         }

@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::queue::{Job, Operation, Queue, SENDERS};
-use super::{Answer, Answers, Backend, Route};
+use super::{Answer, Answers, Backend, Placement};
 use crate::store::StoreError;
 use crate::store::ticket::Ticket;
 
@@ -25,7 +25,7 @@ pub(super) trait Sendable: Operation + Sized {
 
 pub(super) struct Lane<B, O: Operation> {
     pub(super) backend: Arc<B>,
-    route: Route,
+    route: Placement,
     state: Mutex<State<O>>,
     /// Held from handing out a batch's answers until those who waited for them have run.
     answering: tokio::sync::Mutex<()>,
@@ -37,7 +37,7 @@ struct State<O: Operation> {
 }
 
 impl<B: Backend, O: Sendable> Lane<B, O> {
-    pub(super) fn new(backend: &Arc<B>, route: Route) -> Arc<Self> {
+    pub(super) fn new(backend: &Arc<B>, route: Placement) -> Arc<Self> {
         let state = Mutex::new(State { queue: Queue::new(), senders: 0 });
         Arc::new(Self { backend: backend.clone(), route, state, answering: Default::default() })
     }

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use self::lane::Lane;
-pub(super) use self::operations::{Decision, Download, LARGE, Outcome, RecordOp, Stored};
+pub(super) use self::operations::{Decision, Download, LARGE, RecordAnswer, RecordOp, Stored};
 #[cfg(feature = "redis")]
 pub(super) use self::queue::MAX_BATCH;
 use self::queue::Operation;
@@ -55,7 +55,7 @@ pub(super) enum Traffic {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Route {
+pub(super) struct Placement {
     #[cfg_attr(not(any(feature = "redis", feature = "sqlite")), expect(dead_code))]
     pub(super) traffic: Traffic,
     #[cfg_attr(not(feature = "redis"), expect(dead_code))]
@@ -77,7 +77,7 @@ pub(super) trait Backend: Send + Sync + 'static {
     }
 
     /// Gets ready to send one batch. Its errors are [unsent](StoreError::is_unsent).
-    fn connect(&self, route: Route) -> impl Future<Output = Answer<Self::Connection>> + Send;
+    fn connect(&self, route: Placement) -> impl Future<Output = Answer<Self::Connection>> + Send;
 
     fn decide(
         &self,
@@ -90,7 +90,7 @@ pub(super) trait Backend: Send + Sync + 'static {
         &self,
         connection: Self::Connection,
         batch: &[RecordOp],
-    ) -> impl Future<Output = Answers<Outcome>> + Send;
+    ) -> impl Future<Output = Answers<RecordAnswer>> + Send;
 
     fn download(
         &self,
@@ -99,9 +99,9 @@ pub(super) trait Backend: Send + Sync + 'static {
     ) -> impl Future<Output = Answers<Saved>> + Send;
 }
 
-pub(super) struct Batcher<B>(Arc<Inner<B>>);
+pub(super) struct Batcher<B>(Arc<Shared<B>>);
 
-struct Inner<B> {
+struct Shared<B> {
     backend: Arc<B>,
     shards: [OnceLock<Lanes<B>>; MAX_SHARDS],
     /// Replays of one large response at the same time share one copy of it.
@@ -124,7 +124,7 @@ impl<B> Clone for Batcher<B> {
 impl<B: Backend> Batcher<B> {
     pub(super) fn new(backend: B) -> Self {
         let shards = std::array::from_fn(|_| OnceLock::new());
-        Self(Arc::new(Inner { backend: backend.into(), shards, downloads: Mutex::default() }))
+        Self(Arc::new(Shared { backend: backend.into(), shards, downloads: Mutex::default() }))
     }
 
     pub(super) fn backend(&self) -> &B {
@@ -133,7 +133,7 @@ impl<B: Backend> Batcher<B> {
 
     fn lanes(&self, caller: Id) -> &Lanes<B> {
         let (backend, shard) = (&self.0.backend, self.0.backend.shard(caller) % MAX_SHARDS);
-        let route = |traffic| Route { traffic, shard };
+        let route = |traffic| Placement { traffic, shard };
         self.0.shards[shard].get_or_init(|| Lanes {
             limits: Lane::new(backend, route(Traffic::Limits)),
             records: Lane::new(backend, route(Traffic::Records)),
@@ -161,7 +161,7 @@ impl<B: Backend> Batcher<B> {
             } else if let RecordOp::Update(claim, Change::Commit) = &operation {
                 lane.backend.allow_commit(claim).await?;
             }
-            Ok(matches!(lane.submit(operation, ticket).await?, Outcome::Changed(true)))
+            Ok(matches!(lane.submit(operation, ticket).await?, RecordAnswer::Changed(true)))
         })
     }
 
@@ -170,9 +170,9 @@ impl<B: Backend> Batcher<B> {
         StoreFuture::queued(|ticket| async move {
             let lane = &batcher.lanes(operation.key().caller).records;
             match lane.submit(operation, ticket.clone()).await? {
-                Outcome::Changed(_) => Ok(None),
-                Outcome::Found(record) => Ok(Some(record)),
-                Outcome::Large(download) => {
+                RecordAnswer::Changed(_) => Ok(None),
+                RecordAnswer::Found(record) => Ok(Some(record)),
+                RecordAnswer::Large(download) => {
                     ticket.start_transfer();
                     let progress = Progress::Done(Some(Box::pin(batcher.fetch(download)).await?));
                     Ok(Some(Record { fingerprint: download.fingerprint, progress }))

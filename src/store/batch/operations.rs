@@ -27,7 +27,7 @@ pub(in crate::store) enum RecordOp {
 }
 
 /// The answer to a [`RecordOp`].
-pub(in crate::store) enum Outcome {
+pub(in crate::store) enum RecordAnswer {
     /// Whether it took the key, changed the record, or had one to forget.
     Changed(bool),
     Found(Record),
@@ -68,13 +68,18 @@ impl RecordOp {
     }
 
     /// The outcome of a claim or an inspection that has met a live record.
-    pub(in crate::store) fn found(&self, state: &RecordState, stored: Stored, now: u64) -> Outcome {
+    pub(in crate::store) fn found(
+        &self,
+        state: &RecordState,
+        stored: Stored,
+        now: u64,
+    ) -> RecordAnswer {
         let RecordState { token, fingerprint, .. } = *state;
         match (self, stored) {
-            (Self::Claim(claim), _) if state.is_held_by(claim, now) => Outcome::Changed(true),
-            (_, Stored::Inline(response)) => Outcome::Found(state.record(response, now)),
+            (Self::Claim(claim), _) if state.is_held_by(claim, now) => RecordAnswer::Changed(true),
+            (_, Stored::Inline(response)) => RecordAnswer::Found(state.record(response, now)),
             (_, Stored::Large(size)) => {
-                Outcome::Large(Download { key: *self.key(), token, fingerprint, size })
+                RecordAnswer::Large(Download { key: *self.key(), token, fingerprint, size })
             }
         }
     }
@@ -101,7 +106,7 @@ impl Sendable for Decision {
 }
 
 impl Operation for RecordOp {
-    type Output = Outcome;
+    type Output = RecordAnswer;
 
     fn caller(&self) -> Option<Id> {
         (!matches!(self, Self::Update(..))).then(|| self.key().caller)
@@ -117,7 +122,11 @@ impl Operation for RecordOp {
 }
 
 impl Sendable for RecordOp {
-    async fn send<B: Backend>(backend: &B, on: B::Connection, batch: &[Self]) -> Answers<Outcome> {
+    async fn send<B: Backend>(
+        backend: &B,
+        on: B::Connection,
+        batch: &[Self],
+    ) -> Answers<RecordAnswer> {
         backend.apply(on, batch).await
     }
 }

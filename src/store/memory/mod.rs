@@ -47,9 +47,9 @@ const CLAIM_SWEEPS: usize = 8;
 /// # Ok::<(), tower_steady::ConfigError>(())
 /// ```
 #[derive(Clone)]
-pub struct MemoryStore(Arc<Inner>);
+pub struct MemoryStore(Arc<Shared>);
 
-struct Inner {
+struct Shared {
     time: Time,
     origin: Instant,
     hasher: SipHasher13,
@@ -111,7 +111,7 @@ impl MemoryStoreBuilder {
             }
         }
         let share = Share::new(self.max_caller_bytes.unwrap_or(self.max_record_bytes / 4) as u64)?;
-        Ok(MemoryStore(Arc::new(Inner {
+        Ok(MemoryStore(Arc::new(Shared {
             origin: self.time.now(),
             time: self.time.clone(),
             hasher: SipHasher13::new_with_key(uuid::Uuid::new_v4().as_bytes()),
@@ -181,7 +181,7 @@ impl MemoryStore {
     }
 }
 
-impl Inner {
+impl Shared {
     #[cold]
     fn sweep(&self, now: u64) {
         let Some(mut shard) = self.next_shard.try_lock() else { return };
@@ -199,7 +199,7 @@ impl Inner {
             due += SWEEP_STEP;
         }
         self.next_sweep.store(due, Relaxed);
-        let fullness = |budget: &Budget| budget.fullness(&self.time);
+        let fullness = |budget: &ByteCap| budget.fullness(&self.time);
         observe::fullness(fullness(&self.windows.budget), fullness(&self.records.budget));
     }
 }
@@ -256,14 +256,14 @@ fn shards<T: Default>() -> Box<[Mutex<T>]> {
 }
 
 /// The bytes that one part of the store holds.
-struct Budget {
+struct ByteCap {
     setting: &'static str,
     used: AtomicUsize,
     max: usize,
     filling: Warning,
 }
 
-impl Budget {
+impl ByteCap {
     fn new(setting: &'static str, max: usize) -> Self {
         Self { setting, used: AtomicUsize::new(0), max, filling: Warning::default() }
     }

@@ -7,7 +7,7 @@ use hashbrown::HashTable;
 use hashbrown::hash_table::Entry;
 use parking_lot::Mutex;
 
-use super::{Budget, shard_of, shards};
+use super::{ByteCap, shard_of, shards};
 use crate::heap::boxed;
 use crate::store::share::Share;
 use crate::store::{Change, Claim, Id, Key, Record, RecordState, Saved, StoreError};
@@ -22,7 +22,7 @@ pub(super) struct Records {
     rows: Box<[Mutex<HashTable<Slot>>]>,
     shares: Box<[Mutex<HashTable<(Id, usize)>>]>,
     share: Share,
-    pub(super) budget: Budget,
+    pub(super) budget: ByteCap,
 }
 
 /// The hash and the expiry stay in the table, so that growing and sweeping follow no pointer.
@@ -77,7 +77,7 @@ impl Slot {
 
 impl Records {
     pub(super) fn new(max_bytes: usize, share: Share) -> Self {
-        let budget = Budget::new("max_record_bytes", max_bytes);
+        let budget = ByteCap::new("max_record_bytes", max_bytes);
         Self { rows: shards(), shares: shards(), share, budget }
     }
 

@@ -4,14 +4,14 @@ use hashbrown::HashTable;
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::{SmallVec, smallvec};
 
-use super::{Budget, SHARDS, shard_of, shards};
+use super::{ByteCap, SHARDS, shard_of, shards};
 use crate::clock::Time;
 use crate::quota::{Standing, Window};
 use crate::store::{Charge, Standings};
 
 pub(super) struct Windows {
     shards: Box<[Mutex<Shard>]>,
-    pub(super) budget: Budget,
+    pub(super) budget: ByteCap,
     time: Time,
     /// The Unix time at which the store's own time, which never steps, was zero.
     epoch: u64,
@@ -60,7 +60,7 @@ fn unix_micros(time: &Time) -> u64 {
 
 impl Windows {
     pub(super) fn new(max_bytes: usize, time: Time) -> Self {
-        let (budget, epoch) = (Budget::new("max_limit_bytes", max_bytes), unix_micros(&time));
+        let (budget, epoch) = (ByteCap::new("max_limit_bytes", max_bytes), unix_micros(&time));
         Self { shards: shards(), budget, time, epoch: epoch.saturating_sub(1) }
     }
 

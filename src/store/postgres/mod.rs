@@ -13,8 +13,8 @@ use sqlx::{ConnectOptions, Connection as _, Executor, PgPool, Postgres, Transact
 use self::database::{Connection, Database, failed};
 use self::records::{Batch, FullShares, Sweep};
 use super::batch::{
-    Answer, Answers, Backend, Batcher, DEFAULT_SHARE, Decision, Download, Outcome, RecordOp, Route,
-    forward_store,
+    Answer, Answers, Backend, Batcher, DEFAULT_SHARE, Decision, Download, Placement, RecordAnswer,
+    RecordOp, forward_store,
 };
 use super::share::Share;
 use super::sql::{self, Sweeper};
@@ -171,7 +171,7 @@ struct Tables {
 impl Tables {
     /// Answers the claims that neither took their key nor found a record. Either their caller's
     /// share is full, or the record in their way went at that very moment, and they can try again.
-    async fn resolve(&self, claims: Vec<&RecordOp>) -> Answers<Outcome> {
+    async fn resolve(&self, claims: Vec<&RecordOp>) -> Answers<RecordAnswer> {
         let Self { database, share, .. } = self;
         let callers = claims.iter().map(|claim| claim.key().caller.0.to_be_bytes()).collect();
         let full =
@@ -192,7 +192,7 @@ impl Tables {
 impl Backend for Tables {
     type Connection = Connection;
 
-    async fn connect(&self, _: Route) -> Answer<Connection> {
+    async fn connect(&self, _: Placement) -> Answer<Connection> {
         self.sweeper.start_if_due(|| {
             let database = self.database.clone();
             async move {
@@ -207,7 +207,7 @@ impl Backend for Tables {
         self.windows.decide(self.database.clone(), connection, batch).await
     }
 
-    async fn apply(&self, connection: Connection, batch: &[RecordOp]) -> Answers<Outcome> {
+    async fn apply(&self, connection: Connection, batch: &[RecordOp]) -> Answers<RecordAnswer> {
         let bytes = batch.iter().filter_map(RecordOp::response).map(Saved::size).sum();
         let all = Batch { operations: batch.iter().collect(), share: &self.share };
         let answers = self.database.run(connection, bytes, &all).await?;

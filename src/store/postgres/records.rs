@@ -9,7 +9,7 @@ use sqlx::query::Query;
 use sqlx::{AssertSqlSafe, Executor, PgConnection, Postgres, Row};
 
 use super::database::{AWAIT_DISK, BEGIN, Connection, Exchange, LIMIT_IDLING};
-use crate::store::batch::{Answer, Download, LARGE, Outcome, RecordOp, Stored};
+use crate::store::batch::{Answer, Download, LARGE, RecordAnswer, RecordOp, Stored};
 use crate::store::record::{Phase, micros};
 use crate::store::share::Share;
 use crate::store::sql::{SWEEP_BYTES, SWEEP_ROWS, full_until, vanished};
@@ -85,11 +85,11 @@ impl Batch<'_> {
 
 /// Each answer is `None` for a claim that neither took its key nor found a record.
 impl Exchange for Batch<'_> {
-    type Output = Vec<Option<Answer<Outcome>>>;
+    type Output = Vec<Option<Answer<RecordAnswer>>>;
 
     async fn run(&self, on: &mut Connection) -> sqlx::Result<Self::Output> {
         let mut answers = self.column(|operation| {
-            (!matches!(operation, RecordOp::Claim(_))).then_some(Ok(Outcome::Changed(false)))
+            (!matches!(operation, RecordOp::Claim(_))).then_some(Ok(RecordAnswer::Changed(false)))
         });
         for row in fetch(on, self.statement()).await? {
             let place = (row.try_get::<i64, _>(0)? - 1) as usize;
@@ -97,7 +97,7 @@ impl Exchange for Batch<'_> {
             answers[place] = Some(match row.try_get::<Option<i64>, _>(1)? {
                 Some(used) => {
                     self.share.watch(operation.key().caller, used.max(0) as u64);
-                    Ok(Outcome::Changed(true))
+                    Ok(RecordAnswer::Changed(true))
                 }
                 None => found(operation, &row).ok_or_else(|| StoreError::damaged("record")),
             });
@@ -107,7 +107,7 @@ impl Exchange for Batch<'_> {
 }
 
 /// Reads a live record, whose times are counted from now.
-fn found(operation: &RecordOp, row: &PgRow) -> Option<Outcome> {
+fn found(operation: &RecordOp, row: &PgRow) -> Option<RecordAnswer> {
     let part = |column| row.try_get::<Option<&[u8]>, _>(column).ok();
     let phase = match (row.try_get::<i16, _>(2).ok()?, row.try_get(3).ok()?) {
         (1, "leased") => Phase::Leased,

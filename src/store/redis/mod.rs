@@ -19,8 +19,8 @@ use self::records::Reading;
 use self::sentinel::Sentinel;
 use self::servers::Servers;
 use super::batch::{
-    Answer, Answers, Backend, Batcher, DEFAULT_SHARE, Decision, Download, Outcome, RecordOp, Route,
-    Traffic,
+    Answer, Answers, Backend, Batcher, DEFAULT_SHARE, Decision, Download, Placement, RecordAnswer,
+    RecordOp, Traffic,
 };
 use super::share::Share;
 use super::{
@@ -261,7 +261,7 @@ impl Backend for Keyspace {
         self.servers.place(tag(caller))
     }
 
-    async fn connect(&self, Route { traffic, shard }: Route) -> Answer<Traffic> {
+    async fn connect(&self, Placement { traffic, shard }: Placement) -> Answer<Traffic> {
         self.servers.prepare(shard, traffic).await.map(|()| traffic)
     }
 
@@ -270,7 +270,7 @@ impl Backend for Keyspace {
         self.by_slot(batch, |decision| decision.charges[0].caller, send).await
     }
 
-    async fn apply(&self, traffic: Traffic, batch: &[RecordOp]) -> Answers<Outcome> {
+    async fn apply(&self, traffic: Traffic, batch: &[RecordOp]) -> Answers<RecordAnswer> {
         let send = |tag, part: Vec<_>| async move { self.apply_in_slot(tag, traffic, &part).await };
         self.by_slot(batch, |operation| operation.key().caller, send).await
     }

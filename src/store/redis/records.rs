@@ -17,7 +17,7 @@ use super::{Keyspace, Tag, hex, tag};
 use crate::clock::Time;
 use crate::config::ConfigError;
 use crate::store::batch::{
-    Answer, Answers, Download, LARGE, MAX_BATCH, Outcome, RecordOp, Stored, Traffic,
+    Answer, Answers, Download, LARGE, MAX_BATCH, RecordAnswer, RecordOp, Stored, Traffic,
 };
 use crate::store::record::micros;
 use crate::store::share::WARN_FROM;
@@ -89,7 +89,7 @@ impl Keyspace {
         tag: Tag,
         traffic: Traffic,
         batch: &[&RecordOp],
-    ) -> Answers<Outcome> {
+    ) -> Answers<RecordAnswer> {
         let mut staged = vec![0; batch.len()];
         for (operation, size) in batch.iter().zip(&mut staged) {
             if let (Some(claim), Some(saved)) = (operation.claim(), operation.response())
@@ -234,7 +234,7 @@ impl Keyspace {
         Ok((Status { now, percent_full, max_share, policy }, replies))
     }
 
-    fn outcome(&self, operation: &RecordOp, reply: Value, status: &Status) -> Answer<Outcome> {
+    fn outcome(&self, operation: &RecordOp, reply: Value, status: &Status) -> Answer<RecordAnswer> {
         let damaged = || StoreError::damaged("record");
         let caller = operation.key().caller;
         match reply {
@@ -242,7 +242,7 @@ impl Keyspace {
                 if held > 0 && held as f64 >= status.max_share as f64 * WARN_FROM {
                     self.share.warn(caller, held as f64 / status.max_share as f64);
                 }
-                Ok(Outcome::Changed(held >= 0))
+                Ok(RecordAnswer::Changed(held >= 0))
             }
             Value::BulkString(value) => {
                 let (state, stored) = read(value.into()).ok_or_else(damaged)?;

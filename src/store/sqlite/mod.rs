@@ -12,8 +12,8 @@ use sqlx::{Executor, Sqlite, SqliteConnection, Transaction};
 
 use self::file::{File, Writer, failed, is_locked};
 use super::batch::{
-    Answer, Answers, Backend, Batcher, DEFAULT_SHARE, Decision, Download, Outcome, RecordOp, Route,
-    Traffic, forward_store,
+    Answer, Answers, Backend, Batcher, DEFAULT_SHARE, Decision, Download, Placement, RecordAnswer,
+    RecordOp, Traffic, forward_store,
 };
 use super::share::Share;
 use super::sql::{self, Sweeper};
@@ -158,7 +158,7 @@ impl SqliteStore {
                     (self.0.backend(), [RecordOp::Update(claim, Change::Finish(saved))]);
                 let answers = records::apply(&mut transaction, &finish, &files.share, files.now());
                 let answer = answers.await.map_err(failed)?.pop().transpose()?;
-                if !matches!(answer, Some(Outcome::Changed(true))) {
+                if !matches!(answer, Some(RecordAnswer::Changed(true))) {
                     return Ok(false);
                 }
             }
@@ -204,7 +204,7 @@ impl Files {
     }
 
     /// Commits a batch of records, but does not sync it.
-    async fn write(&self, mut connection: Connection, batch: &[RecordOp]) -> Answers<Outcome> {
+    async fn write(&self, mut connection: Connection, batch: &[RecordOp]) -> Answers<RecordAnswer> {
         let mut done = 0;
         if let Some(write) = records::usual(batch, &self.share, self.now()) {
             done = match write.execute(connection.get()).await {
@@ -214,7 +214,7 @@ impl Files {
             };
         }
         if done == batch.len() {
-            return Ok(batch.iter().map(|_| Ok(Outcome::Changed(true))).collect());
+            return Ok(batch.iter().map(|_| Ok(RecordAnswer::Changed(true))).collect());
         }
         drop(connection);
         let rest = async {
@@ -244,7 +244,7 @@ impl Backend for Files {
         if self.records.is_lent_to(claim).await { Err(StoreError::unsent(FIX)) } else { Ok(()) }
     }
 
-    async fn connect(&self, route: Route) -> Answer<Connection> {
+    async fn connect(&self, route: Placement) -> Answer<Connection> {
         self.sweeper.start_if_due(|| self.sweep());
         let connection = match route.traffic {
             Traffic::Limits => self.windows.begin().await.map(Connection::Locked),
@@ -262,7 +262,7 @@ impl Backend for Files {
         self.windows.sync().await.map(|()| answers)
     }
 
-    async fn apply(&self, connection: Connection, batch: &[RecordOp]) -> Answers<Outcome> {
+    async fn apply(&self, connection: Connection, batch: &[RecordOp]) -> Answers<RecordAnswer> {
         let answers = self.write(connection, batch).await?;
         self.records.sync().await.map(|()| answers)
     }

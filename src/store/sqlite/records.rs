@@ -10,7 +10,7 @@ use sqlx::sqlite::{SqliteArguments, SqliteRow};
 use sqlx::{Row as _, Sqlite, SqliteConnection};
 
 use super::file::with_rows;
-use crate::store::batch::{Answer, Download, LARGE, Outcome, RecordOp, Stored};
+use crate::store::batch::{Answer, Download, LARGE, RecordAnswer, RecordOp, Stored};
 use crate::store::share::{Share, WARN_FROM};
 use crate::store::sql::{SWEEP_BYTES, SWEEP_ROWS, full_until, vanished};
 use crate::store::{Change, Id, Key, RecordState, Saved, StoreError};
@@ -104,7 +104,7 @@ impl Row {
         share: &Share,
         used: &mut u64,
         now: u64,
-    ) -> Answer<Outcome> {
+    ) -> Answer<RecordAnswer> {
         let live = self.state.filter(|state| state.is_live(now));
         let is_changed = match (operation, live) {
             (RecordOp::Forget(_), _) if self.is_damaged || live.is_some() => {
@@ -132,7 +132,7 @@ impl Row {
             }
             (_, Some(state)) => return Ok(operation.found(&state, self.stored(), now)),
         };
-        Ok(Outcome::Changed(is_changed))
+        Ok(RecordAnswer::Changed(is_changed))
     }
 }
 
@@ -180,7 +180,7 @@ pub(super) async fn apply(
     batch: &[RecordOp],
     share: &Share,
     now: u64,
-) -> sqlx::Result<Vec<Answer<Outcome>>> {
+) -> sqlx::Result<Vec<Answer<RecordAnswer>>> {
     let read = batch.iter().fold(with_rows(READ, 2, batch.len()), |read, operation| {
         read.bind(row_key(operation.key())).bind(OVERHEAD as i64 + LARGE as i64)
     });

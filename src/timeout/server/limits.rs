@@ -11,7 +11,7 @@ use crate::refusal::{Reason, Refusal, Responder};
 use crate::timeout::BodyTimeout;
 use crate::upload::UploadTime;
 use crate::wire::grpc::{self, Dialect};
-use crate::work::{Deadline, Outcome, Scope};
+use crate::work::{Consequence, Deadline, Scope};
 
 #[derive(Default)]
 pub(super) struct Limits {
@@ -93,17 +93,17 @@ impl Limits {
         }
     }
 
-    pub(super) fn refusal(&self, outcome: Outcome) -> Refusal {
+    pub(super) fn refusal(&self, outcome: Consequence) -> Refusal {
         let mut refusal = Refusal::from(Reason::Timeout);
         match outcome {
-            Outcome::NoEffect => {}
-            Outcome::AskAgain => {
+            Consequence::NoEffect => {}
+            Consequence::AskAgain => {
                 refusal.detail = "The request took too long. Repeat it with the same idempotency key to get its result."
             }
-            Outcome::Unknown if self.is_repeatable => {
+            Consequence::Unknown if self.is_repeatable => {
                 refusal = Refusal::cut_off(StatusCode::REQUEST_TIMEOUT)
             }
-            Outcome::Unknown => refusal = Refusal::cut_off(StatusCode::GATEWAY_TIMEOUT),
+            Consequence::Unknown => refusal = Refusal::cut_off(StatusCode::GATEWAY_TIMEOUT),
         }
         if let Some(wait) = self.unusual.as_ref().and_then(|unusual| unusual.policy.upstream) {
             (refusal.status, refusal.retry_after) = (StatusCode::GATEWAY_TIMEOUT, Some(wait));

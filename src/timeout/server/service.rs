@@ -64,7 +64,7 @@ where
     }
 }
 
-type Outcome<B, E> = Result<Response<Body<B>>, E>;
+type Answered<B, E> = Result<Response<Body<B>>, E>;
 
 impl Server {
     /// Starts `request` through `next`, under `policy`. Its time runs from when it `arrived`, if
@@ -75,8 +75,8 @@ impl Server {
         (policy, is_marked, arrived): (Option<&TimeoutPolicy>, bool, Option<Instant>),
         mut request: Request<Body<B>>,
         headers: H::Watch,
-        next: impl FnOnce(&mut Scope, Request<Body<B>>) -> Handler<F, Outcome<ResBody, E>>,
-    ) -> ResponseFuture<F, Outcome<ResBody, E>, TimeoutLayer, H>
+        next: impl FnOnce(&mut Scope, Request<Body<B>>) -> Handler<F, Answered<ResBody, E>>,
+    ) -> ResponseFuture<F, Answered<ResBody, E>, TimeoutLayer, H>
     where
         F: Future<Output = Result<Response<ResBody>, E>> + Send + 'static,
         B: HttpBody,
@@ -107,8 +107,8 @@ impl Server {
         mut scope: Scope,
         limits: Limits,
         request: Request<Body<B>>,
-        next: impl FnOnce(&mut Scope, Request<Body<B>>) -> Handler<F, Outcome<ResBody, E>>,
-    ) -> Handler<F, Outcome<ResBody, E>>
+        next: impl FnOnce(&mut Scope, Request<Body<B>>) -> Handler<F, Answered<ResBody, E>>,
+    ) -> Handler<F, Answered<ResBody, E>>
     where
         F: Future<Output = Result<Response<ResBody>, E>> + Send + 'static,
         B: HttpBody,

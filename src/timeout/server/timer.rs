@@ -12,7 +12,7 @@ use crate::body::{Body, HttpBody};
 use crate::clock::{Sleep, poll_lazily};
 use crate::refusal::Rendering;
 use crate::timeout::TimeoutLayer;
-use crate::work::{Action, Event, Outcome, Scope, Watch, Watcher};
+use crate::work::{Consequence, Event, Reaction, Scope, Watch, Watcher};
 
 pin_project! {
     /// The timeout's part in a request's future.
@@ -65,23 +65,25 @@ fn expire(limits: &mut Limits, scope: &Scope) -> Poll<Rendering> {
     limits.is_armed = false;
     let (tracker, keys_outside) = (scope.any_tracker(), limits.keys_outside);
     let action =
-        tracker.as_ref().map_or(Action::Cancel(Outcome::Unknown), |it| it.on(Event::Timeout));
+        tracker.as_ref().map_or(Reaction::Cancel(Consequence::Unknown), |it| it.on(Event::Timeout));
     let outcome = match action {
-        Action::Cancel(outcome) => outcome,
-        Action::RunOn => Outcome::AskAgain,
+        Reaction::Cancel(outcome) => outcome,
+        Reaction::RunOn => Consequence::AskAgain,
         _ => return Poll::Pending,
     };
     let answer = mem::take(&mut limits.responder).render(limits.refusal(outcome));
     match (tracker, action) {
-        (Some(tracker), Action::RunOn) if keys_outside > 0 => {
+        (Some(tracker), Reaction::RunOn) if keys_outside > 0 => {
             tracker.answer_early(Box::pin(answer));
             Poll::Pending
         }
         // Dropping the handler frees its key, and a prompt retry must find it free.
-        (Some(tracker), Action::Cancel(_)) => Poll::Ready(Rendering::Right(Box::pin(async move {
-            tracker.wait_until(|it| it.key_count() <= keys_outside).await;
-            answer.await
-        }))),
+        (Some(tracker), Reaction::Cancel(_)) => {
+            Poll::Ready(Rendering::Right(Box::pin(async move {
+                tracker.wait_until(|it| it.key_count() <= keys_outside).await;
+                answer.await
+            })))
+        }
         _ => Poll::Ready(answer),
     }
 }
