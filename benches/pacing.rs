@@ -64,6 +64,10 @@ fn main() {
         ("10/s with no burst at all", Job::new(Limiter::Bucket(1.0), 10.0, 0.002, 1)),
         ("100/s with no burst at all", Job::new(Limiter::Bucket(1.0), 100.0, 0.002, 1)),
         ("5/s with a burst of 2, 8 processes", Job::new(Limiter::Bucket(2.0), 5.0, 0.1, 8)),
+        (
+            "30/s, refused with 503, 8 processes",
+            Job { status: 503, seed: 2, ..Job::new(Limiter::Bucket(5.0), 30.0, 0.1, 8) },
+        ),
         ("100 in each second", window(1.0, 100.0)),
         ("50 in each 10 s", window(10.0, 5.0)),
         ("60 in each minute", window(60.0, 1.0)),

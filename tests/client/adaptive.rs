@@ -85,6 +85,20 @@ async fn random_errors_do_not_pass_for_a_limit() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_limit_is_used_in_spite_of_random_errors() {
+    let figures = Job { noise: 0.05, warm_up: 30.0, measured: 90.0, ..usual() }.run().await;
+    assert!(figures.used > 0.9 && figures.refused < 0.15, "{figures:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_window_that_says_503_fails_calls_only_until_it_has_opened_once() {
+    let window = Job::new(Limiter::Window(30.0), 5.0, 0.05, 1);
+    let job = |measured| Job { status: 503, workers: 10, warm_up: 30.0, measured, ..window };
+    let (first, all) = (job(5.0).run().await, job(300.0).run().await);
+    assert!(all.failed == first.failed && all.used > 0.9, "{first:?} {all:?}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_server_that_only_ever_says_503_is_not_waited_for_or_flooded() {
     let rig = Rig::new();
     let server = rig.mock(|_, _| reply(503, "").after(millis(10)));

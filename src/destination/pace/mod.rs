@@ -42,6 +42,9 @@ const NOISE_TRIAL: Duration = Duration::from_secs(10);
 const LONGEST_OVERLOAD: Duration = Duration::from_secs(15);
 const LONGEST_WINDOW: Duration = Duration::from_mins(2);
 
+/// Random errors come in shorter runs.
+const SHORTEST_SHUT_OUT: Duration = Duration::from_secs(4);
+
 /// A longer wait that a server names is exact enough to need no pace beside it.
 const LONGEST_ROUNDED_WAIT: Duration = Duration::from_secs(5);
 
@@ -57,6 +60,8 @@ pub(super) struct Pace {
     served_at: Option<Instant>,
     /// The first and the latest of the refusals since then.
     refusals: Option<(Instant, Instant)>,
+    /// Until when its 503s are taken for a window's refusals, because a long run of them has just ended.
+    has_windows_until: Option<Instant>,
     /// When the latest wait that the server named ends.
     paused_until: Option<Instant>,
     span: Option<Span>,
@@ -202,6 +207,12 @@ impl Pace {
 
     pub(super) fn finish(&mut self, sent: Sent, ending: Ending, now: Instant) -> Option<Throttle> {
         self.in_flight -= 1;
+        let has_windows = self.has_windows_until.is_some_and(|until| now < until);
+        let ending = if has_windows && ending == Ending::Overloaded {
+            Ending::Refused(None)
+        } else {
+            ending
+        };
         let patience = match ending {
             Ending::Lost => return None,
             Ending::Served => {
@@ -235,7 +246,17 @@ impl Pace {
     fn serve(&mut self, sent: Sent, now: Instant) {
         self.served += 1;
         self.latency += (seconds(sent.at, now) - self.latency) / self.served.min(16) as f64;
-        (self.served_at, self.refusals) = (Some(now), None);
+        self.served_at = Some(now);
+        if let Some((first, latest)) = self.refusals.take() {
+            let least = if self.has_windows_until > Some(now) {
+                SHORTEST_SHUT_OUT
+            } else {
+                LONGEST_OVERLOAD
+            };
+            if latest - first >= least && now - first < LONGEST_WINDOW {
+                self.has_windows_until = Some(now + LONGEST_WINDOW);
+            }
+        }
         let round = self.round();
         let Some(span) = self.span.as_mut().filter(|span| span.has(sent)) else {
             return self.limit.iter_mut().for_each(|limit| limit.rate.count_earlier(round));
@@ -289,7 +310,11 @@ impl Pace {
             (Some(limit), _) => {
                 // With many in flight a cut is slow to mend, so chance must cause fewer.
                 let in_flight = limit.rate.per_second * self.latency.max(0.1);
-                Cluster { excess: CORRECTING.excess + in_flight / 100.0, ..CORRECTING }
+                let errors = limit.rate.errors;
+                Cluster {
+                    share: CORRECTING.share + 1.5 * errors,
+                    excess: CORRECTING.excess + in_flight / 100.0 + 50.0 * errors,
+                }
             }
         };
         if span.completes(cluster, sent) {
@@ -383,9 +408,8 @@ impl Restraint {
         if !(self.rate.is_shut_out() && std::mem::take(&mut self.is_open)) {
             return;
         }
-        // Random errors come in short runs too.
-        let windows =
-            Duration::from_millis(if may_be_errors { 4_000 } else { 500 })..LONGEST_WINDOW;
+        let shortest = if may_be_errors { SHORTEST_SHUT_OUT } else { Duration::from_millis(500) };
+        let windows = shortest..LONGEST_WINDOW;
         let (earlier, peak) = (self.shut_out.replace((now, served)), self.peak.take());
         if let Some((at, before)) = earlier.filter(|(at, _)| windows.contains(&(now - *at))) {
             // The limit lies between what was admitted and what was too much.

@@ -36,6 +36,9 @@ const HEAD_START: f64 = 4.0;
 const FUTILE_REFUSALS: f64 = 7.0;
 const FUTILE_RATE: f64 = 0.85;
 
+/// No larger share is put up with for good, as it may be other processes that cause the refusals.
+const MOST_ERRORS: f64 = 0.1;
+
 /// The bounds of any rate, and how far it falls while the server admits nothing at all.
 const SLOWEST: f64 = 1.0 / 60.0;
 const FASTEST: f64 = 1e7;
@@ -70,6 +73,8 @@ pub(super) struct Rate {
     slump: Slump,
     /// How often refusals were taken for random errors, and were not.
     false_hopes: i32,
+    /// A small share of attempts that fail at any rate, and so are no reason to cut it.
+    pub(super) errors: f64,
 }
 
 /// A run of cuts, none of which has stopped the refusals.
@@ -130,7 +135,11 @@ impl Rate {
             self.per_second = (before * 0.6).max(before.min(PROBE_RATE));
             return;
         }
-        let is_clean = refused < CLEAN_SHARE * attempts;
+        let is_clean = refused < (CLEAN_SHARE + self.errors) * attempts;
+        // A long run with fewer refusals shows that the errors have lessened.
+        if self.errors * attempts > FUTILE_REFUSALS {
+            self.errors = self.errors.min(self.errors.midpoint(refused / attempts));
+        }
         if is_clean {
             self.slump = Slump::default();
         }
@@ -170,15 +179,18 @@ impl Rate {
         self.per_second = self.per_second.min(per_second);
     }
 
-    /// A limit does not refuse what it has just admitted, so such refusals may be random errors. The
-    /// rate then grows quickly again, and only a share of refusals above the one returned stops it.
+    /// A limit does not refuse what it has just admitted, so such refusals may be random errors. A
+    /// small share of them is put up with. After a large one the rate grows quickly again, and only a
+    /// share above the one returned stops it.
     pub(super) fn suspect_noise(&mut self) -> Option<f64> {
         let Slump { attempts, refused, .. } = self.slump;
         let is_futile = refused >= FUTILE_REFUSALS * 4f64.powi(self.false_hopes);
-        (is_futile && refused < 0.75 * attempts).then(|| {
-            (self.recovery, self.slump) = (f64::INFINITY, Slump::default());
-            (refused / attempts).sqrt()
-        })
+        let share = (is_futile && refused < 0.75 * attempts).then_some(refused / attempts)?;
+        let admitted = std::mem::take(&mut self.slump).admitted;
+        self.errors = share.min(MOST_ERRORS);
+        let is_large = share > 2.0 * MOST_ERRORS;
+        self.recovery = if is_large { f64::INFINITY } else { admitted };
+        is_large.then(|| share.sqrt())
     }
 
     /// Prepares a cut from what the server admitted while its refusals were taken for errors.
