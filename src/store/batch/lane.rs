@@ -75,12 +75,13 @@ impl<B: Backend, O: Sendable> Sender<B, O> {
     async fn run(mut self) {
         let (lane, mut replies) = (self.lane.clone(), Vec::new());
         while self.goes_on(|queue, _| queue.len() > 0) {
+            // On SQLite, much of a batch's time is the wait for the other sender's connection.
+            let started = Instant::now();
             // Operations stay in the queue meanwhile, where they can still be withdrawn.
             let connection = lane.backend.connect(lane.route).await;
-            let started = Instant::now();
             let has_batch = self.goes_on(|queue, batch| {
                 match &connection {
-                    Ok(_) => queue.take(batch, &mut replies, started),
+                    Ok(_) => queue.take(batch, &mut replies, Instant::now()),
                     // Another sender has a connection, and will take them.
                     Err(_) if queue.is_sending() => {}
                     Err(error) => queue.fail_all(error),

@@ -119,17 +119,16 @@ impl<O: Operation> Queue<O> {
             self.batch_time * (ahead / (MAX_BATCH * SENDERS)) as u32
         };
         // The results that are yet to go ahead of it will make the wait twice as long.
-        let longest = job.ticket.timeout() / 4;
+        let eighth = job.ticket.timeout() / 8;
         match self.by_caller.entry(caller) {
-            Entry::Vacant(_) if expected_wait(1) > longest => return Err(StoreError::busy()),
+            Entry::Vacant(_) if expected_wait(1) > eighth * 2 => return Err(StoreError::busy()),
             Entry::Vacant(vacant) => {
                 vacant.insert(Backlog { jobs: [job].into(), was_refused: false });
                 self.turns.push_back(caller);
             }
             Entry::Occupied(own) => {
                 let Backlog { jobs, was_refused } = own.into_mut();
-                if expected_wait(jobs.len() + 1) > if *was_refused { longest / 2 } else { longest }
-                {
+                if expected_wait(jobs.len() + 1) > eighth * if *was_refused { 1 } else { 3 } {
                     self.flooders += usize::from(!std::mem::replace(was_refused, true));
                     return Err(StoreError::busy());
                 }
@@ -277,8 +276,8 @@ mod tests {
     fn a_flood_is_refused_on_arrival_and_others_still_get_in() {
         let mut rig = Rig::new();
         let admitted = (0..10_000).filter(|_| rig.push(Work(1, None))).count();
-        // A quarter of a second is 25 rounds of two batches, after the round that goes at once.
-        assert_eq!(admitted, 26 * 2 * MAX_BATCH);
+        // Three eighths of a second are 37 rounds of two batches, after the round that goes at once.
+        assert_eq!(admitted, 38 * 2 * MAX_BATCH);
         assert!(rig.push(Work(2, None)) && rig.push(Work(0, None)));
         assert_eq!(rig.take()[..3], [Work(0, None), Work(1, None), Work(2, None)]);
     }
@@ -289,7 +288,7 @@ mod tests {
     fn a_caller_within_its_turn_is_served_throughout_a_flood_and_its_stalls() {
         const MODEST: Work = Work(101, None);
         let (mut rig, mut senders) = (Rig::new(), [(0, Vec::new()), (0, Vec::new())]);
-        let (mut modest_since, mut served, mut asked) = (VecDeque::new(), 0, 0);
+        let (mut modest_since, mut served, mut asked, mut first_wave) = (VecDeque::new(), 0, 0, 0);
         for ms in 0..20_000 {
             rig.now += Duration::from_millis(1);
             for (sent, batch) in &mut senders {
@@ -308,7 +307,9 @@ mod tests {
                 rig.push(Work(asked % 100 + 1, None));
                 asked += 1;
             }
-            if ms > 4500 {
+            if ms < 1500 {
+                first_wave = rig.waiters.len();
+            } else if ms > 4500 {
                 rig.push(Work(102, None));
             }
             if ms % 35 == 0 {
@@ -318,8 +319,9 @@ mod tests {
         }
         // Half of each of two batches is new work, for the 18 s in which the store runs.
         assert!(served * 100 > MAX_BATCH * 18_000 / 30 * 98, "{served}");
+        // Once the first wave has told the flooders apart, all are refused on arrival.
         let is_late = |(answer, _): &mut (oneshot::Receiver<_>, _)| answer.try_recv().is_ok();
-        assert!(!rig.waiters.iter_mut().any(is_late), "not refused on arrival");
+        assert!(!rig.waiters[first_wave..].iter_mut().any(is_late));
         assert!(rig.queue.len() < 6 * 2 * MAX_BATCH, "{} wait", rig.queue.len());
     }
 

@@ -111,12 +111,13 @@ async fn row(
     let served = || (flood.served.load(Relaxed) + other.served.load(Relaxed)) as f64;
     let (start, mut tasks, mut sent, mut others_due) = (Instant::now(), JoinSet::new(), 0.0, 0.0);
     let (mut best, mut latest, mut second, mut since) = (before, before, (start, 0.0), start);
+    let mut worst = before;
     while let elapsed = start.elapsed()
         && elapsed < flood_time
     {
         if second.0.elapsed() >= SECOND {
             latest = (served() - second.1) / second.0.elapsed().as_secs_f64();
-            best = best.max(latest);
+            (best, worst) = (best.max(latest), worst.min(latest));
             second = (Instant::now(), served());
         }
         let step = std::mem::replace(&mut since, Instant::now()).elapsed().as_secs_f64();
@@ -149,6 +150,7 @@ async fn row(
         ("capacity_before", whole(before)),
         ("capacity_after", whole(after)),
         ("best_second", whole(best)),
+        ("worst_second", whole(worst)),
         ("offered", whole(offered)),
         ("times_capacity", hundredths(offered / before.max(after))),
         ("goodput", whole(goodput)),
