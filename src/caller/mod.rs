@@ -249,8 +249,8 @@ impl Caller {
 
     /// Whether this and `other` give every request the same name.
     pub(crate) fn is(&self, other: &Self) -> bool {
-        let is_same = |pair| match pair {
-            (&Source::Custom(ref one, _), &Source::Custom(ref other, _)) => Arc::ptr_eq(one, other),
+        let is_same = |pair: (&Source, &Source)| match pair {
+            (Source::Custom(one, _), Source::Custom(other, _)) => Arc::ptr_eq(one, other),
             (one, _) => one.kind() != ADDRESS,
         };
         self.extends(other)
