@@ -153,7 +153,7 @@ fn a_window_keeps_its_word(input: &mut Input<'_>) {
             _ => assert!(standing.remaining <= before.remaining, "{context}"),
         }
         // A smooth window reports at most 73 years of debt.
-        if !admits && standing.wait < Duration::from_hours(24 * 365 * 50) {
+        if !admits && standing.wait.max(standing.refill) < Duration::from_hours(24 * 365 * 70) {
             let then = now + standing.wait.as_micros() as u64;
             assert!(window.clone().admits(&quota, action, then), "{context}");
         }
