@@ -85,7 +85,7 @@ impl<F, B: 'static, E: 'static> Handler<F, Result<Response<Body<B>>, E>> {
     }
 }
 
-#[expect(private_bounds)]
+#[allow(private_bounds)]
 impl<F, T, Timeout: Watcher, Limit: Watcher> ResponseFuture<F, T, Timeout, Limit> {
     /// A request that needs no more than `headers` from the layers.
     #[inline]
