@@ -119,19 +119,28 @@ impl Counter {
         if started.peek().is_some() {
             return started;
         }
-        let (counter, mut charges) = (self.clone(), charges.to_vec());
+        let (counter, charges) = (self.clone(), charges.to_vec());
         StoreFuture::boxed(async move {
             counter.answer(started, &charges).await.inspect_err(|error| {
-                charges.retain(|charge| !matches!(charge.action, Action::Renew { .. }));
-                for charge in &mut charges {
-                    // The store's stamps mean nothing here.
-                    if let Action::Refund { cost, .. } = charge.action {
-                        charge.action = Action::Forgive(cost);
-                    }
-                }
-                _ = counter.count_locally(&charges, error.is_unsent());
+                charges.iter().for_each(|charge| counter.amend_locally(charge, error.is_unsent()));
             })
         })
+    }
+
+    /// Stands in for a store that could not take an amendment.
+    fn amend_locally(self: &Arc<Self>, charge: &Charge, is_owed: bool) {
+        match charge.action {
+            Action::Renew { .. } => {}
+            Action::Refund { cost, .. } => {
+                if is_owed {
+                    self.fallback().owe_refund(charge);
+                }
+                // The store's stamps mean nothing here.
+                _ = self
+                    .count_locally(&[Charge { action: Action::Forgive(cost), ..*charge }], false);
+            }
+            _ => _ = self.count_locally(&[*charge], is_owed),
+        }
     }
 
     /// Awaits the store's answer, and remembers it unless the store is in this process.

@@ -21,7 +21,8 @@ pub(super) struct Fallback {
     time: Time,
     windows: MemoryStore,
     known: Box<[Mutex<HashMap<WindowId, Known>>]>,
-    owed: Mutex<HashMap<WindowId, Owed>>,
+    /// By window and stamp.
+    owed: Mutex<HashMap<(WindowId, u64), Owed>>,
 }
 
 /// A store's last answer for a window that was not empty.
@@ -41,6 +42,8 @@ struct Known {
 pub(super) struct Owed {
     charge: Charge,
     units: i128,
+    /// For a refund of what the store has counted: its stamp. Otherwise zero.
+    stamp: u64,
 }
 
 fn window_id(charge: &Charge) -> WindowId {
@@ -144,7 +147,7 @@ impl Fallback {
                 Action::Shadow(cost) | Action::Spend(cost) => cost.into(),
                 action => action.demand().into(),
             };
-            self.owe(Owed { charge: *charge, units });
+            self.owe(Owed { charge: *charge, units, stamp: 0 });
         }
         Ok(standings)
     }
@@ -160,7 +163,7 @@ impl Fallback {
             return;
         };
         last.is_resumed = true;
-        let owed = self.owed.lock().get(&window_id(charge)).and_then(Owed::action);
+        let owed = self.owed.lock().get(&(window_id(charge), 0)).and_then(Owed::action);
         let steps = [(charge.quota, Action::Reset)].into_iter();
         let steps = steps.chain(last.replay(charge.quota, self.time.now()));
         for (quota, action) in steps.chain(owed.map(|action| (charge.quota, action))) {
@@ -168,11 +171,21 @@ impl Fallback {
         }
     }
 
-    pub(super) fn owe(&self, Owed { charge, units }: Owed) {
-        let mut owed = self.owed.lock();
-        if owed.len() < MAX_WINDOWS || owed.contains_key(&window_id(&charge)) {
-            let sum = owed.entry(window_id(&charge)).or_insert(Owed { charge, units: 0 });
-            *sum = Owed { charge, units: sum.units + units };
+    /// Keeps a refund that never reached the store. It goes with its stamp, so that it takes no other
+    /// request's units if its own have left the window by then, or were lost in a failover.
+    pub(super) fn owe_refund(&self, charge: &Charge) {
+        if let Action::Refund { cost, stamp: stamp @ 1.. } = charge.action
+            && !charge.quota.is_in_flight()
+        {
+            self.owe(Owed { charge: *charge, units: -i128::from(cost), stamp });
+        }
+    }
+
+    pub(super) fn owe(&self, more: Owed) {
+        let (mut owed, id) = (self.owed.lock(), (window_id(&more.charge), more.stamp));
+        if owed.len() < MAX_WINDOWS || owed.contains_key(&id) {
+            let sum = owed.entry(id).or_insert(Owed { units: 0, ..more });
+            *sum = Owed { units: sum.units + more.units, ..more };
         }
     }
 
@@ -197,10 +210,10 @@ impl Fallback {
 impl Owed {
     fn action(&self) -> Option<Action> {
         let units = self.units.unsigned_abs().min(Quota::MAX_UNITS.into()) as u64;
-        (units > 0).then_some(if self.units > 0 {
-            Action::Spend(units)
-        } else {
-            Action::Forgive(units)
+        (units > 0).then_some(match self.stamp {
+            _ if self.units > 0 => Action::Spend(units),
+            0 => Action::Forgive(units),
+            stamp => Action::Refund { cost: units, stamp },
         })
     }
 }

@@ -102,3 +102,31 @@ async fn a_store_that_is_partly_down_is_not_returned_to_until_that_part_is_back(
     store.log.lock().clear();
     assert_eq!((call("GET /").to(&app).await.status, store.log.lock().len()), (429, 1));
 }
+
+#[tokio::test]
+async fn a_late_refund_takes_back_its_own_reserve_and_nobody_elses_units() {
+    // With the longer outage, the reserve has left the window before the store hears of the refund.
+    for (outage, used) in [(secs(10), 1 + 6), (secs(70), 6)] {
+        let rig = Rig::default();
+        let (store, tokens) = (Remote::new(&rig), Limit::new("tokens", Quota::per_minute(100)));
+        let limits = || RateLimitLayer::server(caller()).clock(rig.clock.clone());
+        let ours = limits().limit(tokens.clone().metered()).store(store.clone()).build().unwrap();
+        let theirs = limits().limit(tokens.clone()).store(store.another_way()).build().unwrap();
+        let failing = store.clone();
+        let app = Router::new().fallback(async move |request: axum::extract::Request| {
+            let charges = request.extensions().get::<Charges>().unwrap();
+            charges.reserve("tokens", 20).await.unwrap();
+            charges.record("tokens", 1).unwrap();
+            failing.set(Fault::Unreachable);
+        });
+        let app = app.layer(ours);
+        assert_eq!(call("GET /").to(&app).await.status, 200);
+        rig.pass(outage).await;
+
+        let meter = theirs.meter(&tokens, "me.1").unwrap();
+        meter.spend(6).await.unwrap();
+        store.set(Fault::None);
+        rig.pass(secs(2)).await;
+        assert_eq!(meter.read().await.unwrap().used, used, "{outage:?}");
+    }
+}

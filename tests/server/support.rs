@@ -286,6 +286,8 @@ pub enum Fault {
     #[default]
     None,
     Refuses,
+    /// Fails, and says that nothing was sent.
+    Unreachable,
     Hangs,
     /// The next operation takes effect and is never answered.
     LosesOneReply,
@@ -311,6 +313,11 @@ impl Remote {
         }
     }
 
+    /// The same store as another server reaches it, with faults of its own.
+    pub fn another_way(&self) -> Self {
+        Self { fault: Arc::default(), ..self.clone() }
+    }
+
     pub fn set(&self, fault: Fault) {
         *self.fault.lock() = fault;
     }
@@ -329,6 +336,7 @@ impl Remote {
             tokio::task::yield_now().await;
             let result = match fault {
                 Fault::Refuses => return Err(StoreError::new("connection refused")),
+                Fault::Unreachable => return Err(StoreError::unsent("no route")),
                 Fault::Hangs => std::future::pending().await,
                 Fault::None | Fault::LosesOneReply => operation(store).await,
             };
