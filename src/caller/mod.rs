@@ -61,7 +61,7 @@ enum Source {
 pub(crate) type Name<'a> = [&'a [u8]; 2];
 
 /// Room for a name that is not in the request as it stands.
-type Text = SmallVec<[u8; 128]>;
+type Text = SmallVec<u8, 128>;
 
 const CREDENTIAL: u8 = 0;
 const CUSTOM: u8 = 1;

@@ -268,9 +268,9 @@ impl Partition {
         self.pause.finish(sent.at, refusal.map(|is| is.wait.unwrap_or(BLIND_PAUSE)), signal, now);
         let Some(answer) = answer else { return };
         let later = self.sent - sent.number;
-        for kind in 0..BUCKET_KINDS {
+        for (kind, &reported) in answer.signal.buckets.iter().enumerate() {
             let known = self.buckets.iter().position(|(known, _)| *known == kind);
-            match (answer.signal.buckets[kind], known) {
+            match (reported, known) {
                 (Some(level), Some(place)) => self.buckets[place].1.read(level, sent, later, now),
                 (Some(level), None) => {
                     self.buckets.push((kind, Bucket::new(level, sent, later, now)))

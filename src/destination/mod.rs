@@ -112,14 +112,14 @@ pub(crate) fn unique_id() -> u64 {
 }
 
 /// An origin's scheme, host and port, in one spelling.
-pub(crate) fn origin(uri: &Uri) -> SmallVec<[u8; 64]> {
+pub(crate) fn origin(uri: &Uri) -> SmallVec<u8, 64> {
     let (scheme, (host, port)) = (uri.scheme_str().unwrap_or(""), host_and_port(uri));
     let mut text = SmallVec::new();
     for name in [scheme, " ", host, " "] {
-        text.extend_from_slice(name.as_bytes());
+        text.extend_from_slice_copy(name.as_bytes());
     }
     text.make_ascii_lowercase();
-    text.extend_from_slice(&port.to_be_bytes());
+    text.extend_from_slice_copy(&port.to_be_bytes());
     text
 }
 

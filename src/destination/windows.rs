@@ -32,7 +32,7 @@ pub(super) struct Windows {
 
 /// In the order of their names. The first takes no allocation, as a credential may be used only once.
 #[derive(Debug, Default)]
-struct Endpoints(SmallVec<[Endpoint; 1]>);
+struct Endpoints(SmallVec<Endpoint, 1>);
 
 #[derive(Debug)]
 struct Endpoint {

@@ -34,7 +34,7 @@ pub(super) enum Log {
 pub(super) struct Queue {
     /// For each hit but the newest: its units unless they are 1, and the gap to the next hit. Both
     /// are LEB128 numbers, and a number's lowest bit is set if it is units.
-    records: SmallVec<[u8; 16]>,
+    records: SmallVec<u8, 16>,
     /// The records before this have left. They are dropped many at a time, so that most requests
     /// change only a few stored bytes, which is all that PostgreSQL then writes to its log.
     start: usize,
@@ -204,7 +204,7 @@ impl Log {
         {
             return queue.refund_older(units, stamp);
         }
-        let (span, mut later) = (self.newest().1, SmallVec::<[Hit; 8]>::new());
+        let (span, mut later) = (self.newest().1, SmallVec::<Hit, 8>::new());
         while self.newest().0 > stamp {
             later.extend(self.pop());
         }
@@ -258,7 +258,7 @@ impl Log {
             queue.used = queue.used.saturating_add(units);
             queue.newest = Hit { leaves: queue.newest.leaves.saturating_add(gap), units };
             if gap == 0 {
-                queue.records.extend_from_slice(&records[..end]);
+                queue.records.extend_from_slice_copy(&records[..end]);
                 queue.records.reserve_exact(if end > 0 { 4 * MAX_RECORD } else { 0 });
                 break;
             }
@@ -356,10 +356,9 @@ impl Queue {
                 return self.make_room(0);
             }
         };
-        let mut record = SmallVec::<[u8; MAX_RECORD]>::new();
+        let mut record = SmallVec::<u8, MAX_RECORD>::new();
         write_record(units, gap, |byte| record.push(byte));
-        self.records.drain(at..end);
-        self.records.insert_from_slice(at, &record);
+        self.records.splice(at..end, record);
     }
 
     /// There must be an older hit.

@@ -18,7 +18,7 @@ pub(super) struct Replicas(Vec<Vec<Base>>);
 
 struct Base {
     uri: Uri,
-    origin: SmallVec<[u8; 64]>,
+    origin: SmallVec<u8, 64>,
 }
 
 /// Which replica a call is using.

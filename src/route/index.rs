@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use percent_encoding::percent_decode_str;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::Condition;
 use super::pattern::{Pattern, Query};
@@ -24,7 +24,7 @@ pub(crate) struct Index<const N: usize> {
 /// One look-up: the trees that its query leads to, and each table's earliest entry so far.
 struct Search<'a, const N: usize> {
     index: &'a Index<N>,
-    trees: SmallVec<[&'a Node; 4]>,
+    trees: SmallVec<&'a Node, 4>,
     first: [usize; N],
 }
 
@@ -92,7 +92,7 @@ impl<const N: usize> Index<N> {
 
     #[inline]
     fn start<'a>(&self, query: impl Iterator<Item = (&'a [u8], &'a [u8])>) -> Search<'_, N> {
-        let mut trees: SmallVec<[&Node; 4]> = smallvec![&self.root];
+        let mut trees: SmallVec<&Node, 4> = SmallVec::from([&self.root]);
         for (values, value) in
             query.filter_map(|(name, value)| Some((self.by_query.get(name)?, value)))
         {
@@ -134,7 +134,7 @@ impl<const N: usize> Search<'_, N> {
             }
             return;
         }
-        let decoded: SmallVec<[Cow<'_, str>; 8]> =
+        let decoded: SmallVec<Cow<'_, str>, 8> =
             segments(path).map(|segment| percent_decode_str(segment).decode_utf8_lossy()).collect();
         let is_rule = |entry: &Entry| !entry.is_exemption && accepts(entry);
         let climbs = decoded.iter().any(|segment| segment.split('/').any(|part| part == ".."));
@@ -181,7 +181,7 @@ fn segments(path: &str) -> impl Iterator<Item = &str> + Clone {
 }
 
 /// Without empty segments, and with `.` and `..` resolved (RFC 3986 §5.2.4).
-fn resolved<'a>(segments: impl Iterator<Item = &'a str>) -> SmallVec<[&'a str; 8]> {
+fn resolved<'a>(segments: impl Iterator<Item = &'a str>) -> SmallVec<&'a str, 8> {
     let mut kept = SmallVec::new();
     for segment in segments {
         match segment {

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use crate::head::query_pairs;
 
 /// A request's decoded parameters, read at most once however many patterns ask for them.
-pub(super) type Query<'a> = SmallVec<[(Cow<'a, [u8]>, Cow<'a, [u8]>); 8]>;
+pub(super) type Query<'a> = SmallVec<(Cow<'a, [u8]>, Cow<'a, [u8]>), 8>;
 
 /// A parsed `METHODS /path?query`.
 #[derive(Clone, Debug)]

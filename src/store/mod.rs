@@ -124,7 +124,7 @@ impl Id {
 }
 
 /// One [`Standing`] for each [`Charge`]. Build it with `collect`.
-pub type Standings = SmallVec<[Standing; 3]>;
+pub type Standings = SmallVec<Standing, 3>;
 
 /// An action on one caller's window in one limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -144,7 +144,7 @@ pub(crate) fn is_routine(status: StatusCode, headers: &HeaderMap) -> bool {
 /// The headers that may be about a quota. Going through these few costs less than looking up each
 /// dialect's names.
 struct Fields<'a> {
-    lines: SmallVec<[(&'a str, &'a HeaderValue); 6]>,
+    lines: SmallVec<(&'a str, &'a HeaderValue), 6>,
     /// A bit for the length of each name, which rules most dialects out at once.
     lengths: u64,
 }

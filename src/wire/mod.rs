@@ -8,6 +8,7 @@ pub(crate) mod forwarded;
 pub(crate) mod grpc;
 pub(crate) mod saved;
 
+use core::fmt::NumBuffer;
 use std::cell::RefCell;
 use std::time::Duration;
 
@@ -42,7 +43,7 @@ pub(crate) fn scratch(write: impl FnOnce(&mut BytesMut)) -> Bytes {
 #[inline]
 pub(crate) fn put_number(text: &mut BytesMut, prefix: &str, number: u64) {
     text.extend_from_slice(prefix.as_bytes());
-    text.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+    text.extend_from_slice(number.format_into(&mut NumBuffer::new()).as_bytes());
 }
 
 /// A number as a header value, without allocating.

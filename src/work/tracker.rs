@@ -39,7 +39,7 @@ struct Locked {
     /// To be stored with the response.
     path_mark: Option<PathMark>,
     /// One for each idempotency layer, from just before its claim until the key is settled.
-    keys: SmallVec<[HeldKey; 1]>,
+    keys: SmallVec<HeldKey, 1>,
     early_answer: Option<BoxFuture<Response<Bytes>>>,
     early_waker: Option<Waker>,
 }
@@ -143,7 +143,7 @@ impl Tracker {
         self.key_settled.notify_waiters();
     }
 
-    pub(super) fn keys(&self) -> SmallVec<[HeldKey; 1]> {
+    pub(super) fn keys(&self) -> SmallVec<HeldKey, 1> {
         self.locked.lock().keys.clone()
     }
 

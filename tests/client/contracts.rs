@@ -152,7 +152,7 @@ impl World {
             let client = clients[n % clients.len()].clone();
             let request = requests[n % requests.len()].replacen(' ', " /api/v1/", 1);
             tokio::spawn(async move {
-                for id in 0.. {
+                for id in 0..usize::MAX {
                     let request = request
                         .replace("{id}", &id.to_string())
                         .replace("{word}", &word(id * 100 + n))

@@ -90,9 +90,10 @@ fn every_payment_exists_once_after_a_hundred_kills_on_postgres() {
 
 fn survives_kills(runtime: &Runtime, store: &str, payments: impl Future<Output = Vec<String>>) {
     let port = free_port();
-    let program =
-        std::env::current_exe().unwrap().parent().unwrap().with_file_name("examples/payments");
-    assert!(program.exists(), "build the example first, as `cargo test` without `--test` does");
+    // How deep a test lies in the profile's folder is Cargo's own business.
+    let test = std::env::current_exe().unwrap();
+    let program = test.ancestors().map(|it| it.join("examples/payments")).find(|it| it.is_file());
+    let program = program.expect("build the example first, as `cargo test` without `--test` does");
     let start = || {
         let mut command = Command::new(&program);
         command.args(["--lease", "300ms", "--listen", &format!("127.0.0.1:{port}")]);

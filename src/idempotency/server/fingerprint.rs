@@ -209,7 +209,7 @@ impl Parts<'_> {
             self.0.extend_from_slice(&[0]);
         }
         if request.uri.query().is_some() {
-            let mut query: SmallVec<[_; 8]> = request.query().collect();
+            let mut query: SmallVec<_, 8> = request.query().collect();
             query.sort_by(|(left, _), (right, _)| left.cmp(right));
             for (name, value) in &query {
                 self.add(name);

@@ -24,7 +24,7 @@ use crate::store::{Charge, Id, Standings, StoreFuture};
 /// How often to look for units that another process may have given back.
 const POLL_EVERY: Duration = Duration::from_millis(250);
 
-type Charges = SmallVec<[Charge; 3]>;
+type Charges = SmallVec<Charge, 3>;
 type Taken = Result<Result<Option<Held>, Block>, CallError>;
 
 pub(super) struct Declared {
@@ -155,7 +155,7 @@ impl Account {
     async fn recount(&mut self, cost: impl Fn(&Unit) -> Option<u64>) {
         let mut spent = Charges::new();
         let mut refunded = Charges::new();
-        let mut places = SmallVec::<[_; 3]>::new();
+        let mut places = SmallVec::<_, 3>::new();
         let mut frees = false;
         for (place, unit) in self.units.iter_mut().enumerate() {
             let Some(cost) = cost(unit) else { continue };
@@ -242,7 +242,7 @@ impl Held {
             let cost = settled.or((unit.is_window() && !self.has_arrived).then_some(unit.cost))?;
             Some((unit.charge.limit, cost))
         });
-        let costs: SmallVec<[_; 3]> = costs.collect();
+        let costs: SmallVec<_, 3> = costs.collect();
         Account { declared: account.declared.clone(), book: account.book, units: others }.close(
             move |unit| {
                 costs.iter().find(|(limit, _)| *limit == unit.charge.limit).map(|(_, cost)| *cost)

@@ -29,7 +29,7 @@ pub(super) struct Bill {
 
 struct State {
     /// One for each limit of the rule, and one more for each further caller that the handler names.
-    lines: SmallVec<[Line; 2]>,
+    lines: SmallVec<Line, 2>,
     permits: Vec<Permit>,
     /// Nothing is owed unless the request has been sent on its way to the handler.
     is_running: bool,
@@ -43,7 +43,7 @@ struct Line {
     place: usize,
     charge: Charge,
     standing: Option<Standing>,
-    payments: SmallVec<[Payment; 1]>,
+    payments: SmallVec<Payment, 1>,
     cost: Cost,
 }
 
@@ -91,7 +91,7 @@ pub(super) enum Purpose {
 struct Round {
     /// Where refunds were counted. `None` for what is still to be paid.
     book: Option<Book>,
-    lines: SmallVec<[usize; 3]>,
+    lines: SmallVec<usize, 3>,
     charges: ChargeList,
 }
 
@@ -320,8 +320,8 @@ impl State {
     }
 
     /// Works out the corrections, and notes them as made, so that none is made twice.
-    fn corrections(&mut self, rule: &Rule, is_final: bool) -> SmallVec<[Round; 1]> {
-        let mut rounds = SmallVec::<[Round; 1]>::new();
+    fn corrections(&mut self, rule: &Rule, is_final: bool) -> SmallVec<Round, 1> {
+        let mut rounds = SmallVec::<Round, 1>::new();
         for (at, line) in self.lines.iter_mut().enumerate() {
             let limit = &rule.limits[line.place];
             let is_due = is_final || (line.cost.settled.is_some() && line.cost.recorded.is_none());

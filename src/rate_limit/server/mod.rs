@@ -46,7 +46,7 @@ use crate::store::{Charge, Id, MemoryStore};
 use crate::work::Background;
 pub use crate::work::ResponseFuture;
 
-type ChargeList = SmallVec<[Charge; 3]>;
+type ChargeList = SmallVec<Charge, 3>;
 
 /// The caller of a charge until the handler has named one.
 const UNNAMED: Id = Id(0);

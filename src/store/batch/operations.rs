@@ -13,7 +13,7 @@ pub(in crate::store) const LARGE: usize = 32 * 1024;
 /// The charges of one request.
 #[derive(PartialEq)]
 pub(in crate::store) struct Decision {
-    pub(in crate::store) charges: SmallVec<[Charge; 3]>,
+    pub(in crate::store) charges: SmallVec<Charge, 3>,
     /// A limit on another shard has refused the request already.
     pub(in crate::store) is_refused: bool,
 }

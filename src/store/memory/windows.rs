@@ -2,7 +2,7 @@
 
 use hashbrown::HashTable;
 use parking_lot::{Mutex, MutexGuard};
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::{ByteCap, SHARDS, shard_of, shards};
 use crate::clock::Time;
@@ -82,7 +82,7 @@ impl Windows {
 
     pub(super) fn charge(&self, charges: &[Charge], elapsed: u64) -> Standings {
         if let [only] = charges {
-            return smallvec![self.charge_one(only, elapsed)];
+            return SmallVec::from([self.charge_one(only, elapsed)]);
         }
         let now = self.moment(charges, elapsed);
         let Some(home) = charges.first().map(|first| shard_of(first.caller)) else {
@@ -92,11 +92,11 @@ impl Windows {
             return self.decide(&mut [self.shards[home].lock()], |_| 0, charges, now);
         }
         // Locking in order rules out a deadlock.
-        let mut places: SmallVec<[usize; 4]> =
+        let mut places: SmallVec<usize, 4> =
             charges.iter().map(|charge| shard_of(charge.caller)).collect();
         places.sort_unstable();
         places.dedup();
-        let mut locked: SmallVec<[MutexGuard<'_, Shard>; 4]> =
+        let mut locked: SmallVec<MutexGuard<'_, Shard>, 4> =
             places.iter().map(|place| self.shards[*place].lock()).collect();
         let place =
             |charge: &Charge| places.partition_point(|place| *place < shard_of(charge.caller));

@@ -6,6 +6,7 @@
 //! The answer is known after the first step. It is given as soon as the second is on its way, unless
 //! that has to reach the disk. The locks keep everybody else from reading the rows until it arrives.
 
+use core::fmt::NumBuffer;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -114,6 +115,7 @@ impl Exchange for &[Decision] {
 }
 
 fn array(numbers: impl Iterator<Item = u64>) -> String {
-    let list = numbers.fold(String::new(), |list, it| list + "," + itoa::Buffer::new().format(it));
+    let list =
+        numbers.fold(String::new(), |list, it| list + "," + it.format_into(&mut NumBuffer::new()));
     format!("{{{}}}", list.trim_start_matches(','))
 }

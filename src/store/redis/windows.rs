@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut};
 use hashbrown::HashTable;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::servers::{Script, Target};
 use super::{Keyspace, Tag};
@@ -19,7 +19,7 @@ use crate::store::{Charge, Standings, StoreError};
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("windows.lua")));
 
 /// The places in a batch of requests that the script decides as one.
-type Group = SmallVec<[usize; 2]>;
+type Group = SmallVec<usize, 2>;
 
 /// What the script answers in place of the number of requests that it admitted.
 const DAMAGED: i32 = -1;
@@ -100,7 +100,7 @@ fn group(batch: &[&Decision]) -> Vec<Group> {
             }
             seen.insert_unique(hash, (hash, groups.len()), |(hash, _)| *hash);
         }
-        groups.push(smallvec![place]);
+        groups.push(SmallVec::from([place]));
     }
     groups
 }
@@ -151,7 +151,7 @@ fn unpack(
             ALL_TAKEN => (places.len(), short_standing(reply, &charges[0].quota, now)?),
             admitted => (admitted.unsigned_abs() as usize, standing(reply)?),
         };
-        let mut last: Standings = smallvec![first];
+        let mut last: Standings = SmallVec::from([first]);
         for _ in 1..charges.len() {
             reply.try_get_i32_le()?;
             last.push(standing(reply)?);
