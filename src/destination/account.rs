@@ -11,7 +11,7 @@ use super::recent::{Recent, Use};
 use super::remaining::PATIENCE;
 use super::windows::{Ticket, Windows};
 use super::{Block, DestinationStatus};
-use crate::wire::allowance::{BUCKET_KINDS, BucketLevel, Scope, Signal};
+use crate::wire::allowance::{BucketLevel, Scope, Signal};
 
 /// The pause of a model or resource after a refusal that names no wait.
 const BLIND_PAUSE: Duration = Duration::from_secs(1);
