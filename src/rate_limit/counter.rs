@@ -29,6 +29,8 @@ pub enum Outage {
 
 /// The time between two tries of a store that is down, or is owed something.
 const RETRY_EVERY: Duration = Duration::from_millis(250);
+/// How long a shutdown waits for a store that is owed something.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(10);
 /// How many windows a store is told of at a time.
 const TELL_AT_ONCE: usize = 128;
 
@@ -39,6 +41,8 @@ pub(crate) struct Counter {
     fallback: OnceLock<Fallback>,
     is_down: AtomicBool,
     is_recovering: AtomicBool,
+    /// Held while what is owed is on its way to the store.
+    telling: tokio::sync::Mutex<()>,
     /// The callers whose request failed. Part of a cluster may be down, and another part would answer.
     failed: Mutex<BTreeSet<Id>>,
 }
@@ -52,8 +56,8 @@ pub(super) enum Book {
 
 impl Counter {
     pub(super) fn new(shared: Bounded, outage: Outage) -> Arc<Self> {
-        let (fallback, is_down, is_recovering, failed) = Default::default();
-        Arc::new(Self { shared, outage, fallback, is_down, is_recovering, failed })
+        let (fallback, is_down, is_recovering, telling, failed) = Default::default();
+        Arc::new(Self { shared, outage, fallback, is_down, is_recovering, telling, failed })
     }
 
     /// Starts charging the shared store. While that is down it fails at once.
@@ -196,6 +200,25 @@ impl Counter {
         }
     }
 
+    /// Tells the store what was counted without it, before the process ends.
+    pub(super) async fn drain(self: &Arc<Self>) {
+        let Some(fallback) = self.fallback.get() else { return };
+        let (time, give_up) = (&self.shared.time, self.shared.time.after(DRAIN_PATIENCE));
+        let owes = async || {
+            let _nothing_on_its_way = self.telling.lock().await;
+            fallback.owes()
+        };
+        while owes().await {
+            if time.now() >= give_up {
+                return tracing::warn!(target: "tower_steady", "shutting down with counts that the store has not been told");
+            }
+            self.recover().await;
+            if fallback.owes() {
+                time.sleep(RETRY_EVERY).await;
+            }
+        }
+    }
+
     /// The store is told before it decides again, and then of what was counted meanwhile.
     async fn recover(self: &Arc<Self>) {
         if self.is_down.load(SeqCst) {
@@ -215,6 +238,7 @@ impl Counter {
 
     /// Sends the store what it is owed. False if it stopped answering.
     async fn tell(self: &Arc<Self>) -> bool {
+        let _telling = self.telling.lock().await;
         let (mut owed, mut tasks, mut is_up) = (self.fallback().take_owed(), JoinSet::new(), true);
         loop {
             while is_up

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use crate::clock::Time;
+use crate::observe::Warning;
 use crate::quota::{Action, Algorithm, Quota, Standing};
 use crate::store::{Charge, Id, MemoryStore, Standings, Store, StoreError};
 
@@ -23,6 +24,7 @@ pub(super) struct Fallback {
     known: Box<[Mutex<HashMap<WindowId, Known>>]>,
     /// By window and stamp.
     owed: Mutex<HashMap<(WindowId, u64), Owed>>,
+    overflow: Warning,
 }
 
 /// A store's last answer for a window that was not empty.
@@ -82,7 +84,8 @@ impl Known {
 impl Fallback {
     pub(super) fn new(time: Time) -> Self {
         let known = (0..SHARDS).map(|_| Mutex::default()).collect();
-        Self { windows: MemoryStore::on(time.clone()), time, known, owed: Mutex::default() }
+        let (owed, overflow) = Default::default();
+        Self { windows: MemoryStore::on(time.clone()), time, known, owed, overflow }
     }
 
     fn shard(&self, charge: &Charge) -> &Mutex<HashMap<WindowId, Known>> {
@@ -186,6 +189,11 @@ impl Fallback {
         if owed.len() < MAX_WINDOWS || owed.contains_key(&id) {
             let sum = owed.entry(id).or_insert(Owed { units: 0, ..more });
             *sum = Owed { units: sum.units + more.units, ..more };
+        } else {
+            self.overflow.raise(
+                &self.time,
+                "the store will not be told all that was counted during its outage",
+            );
         }
     }
 

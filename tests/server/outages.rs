@@ -130,3 +130,27 @@ async fn a_late_refund_takes_back_its_own_reserve_and_nobody_elses_units() {
         assert_eq!(meter.read().await.unwrap().used, used, "{outage:?}");
     }
 }
+
+#[tokio::test]
+async fn a_shutdown_tells_the_store_what_was_counted_without_it_or_gives_up() {
+    for (is_back, used) in [(true, 3), (false, 0)] {
+        let rig = Rig::default();
+        let (store, api) = (Remote::new(&rig), Limit::new("api", Quota::per_hour(100)));
+        let stack = |store| rig.stack().limit(api.clone()).store(store).build().unwrap();
+        let (steady, later) = (stack(store.clone()), stack(store.another_way()));
+        store.set(Fault::Unreachable);
+        assert_eq!(admitted(&rig.handler().layer(steady.clone()), 3, |_| call("GET /")).await, 3);
+        if is_back {
+            store.set(Fault::None);
+        }
+        let draining = tokio::spawn(async move { steady.drain().await });
+        if !is_back {
+            rig.pass(secs(9)).await;
+            assert!(!draining.is_finished());
+            rig.pass(secs(2)).await;
+        }
+        draining.await.unwrap();
+        let meter = later.rate_limit().meter(&api, "me.1").unwrap();
+        assert_eq!(meter.read().await.unwrap().used, used);
+    }
+}

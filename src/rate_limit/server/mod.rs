@@ -151,10 +151,12 @@ impl RateLimitLayer {
             .collect()
     }
 
-    /// Waits until every request with a cost has been settled. Await it after the server has
-    /// stopped. [`ServerStack::drain`](crate::ServerStack::drain) includes it.
+    /// Waits until every request with a cost has been settled, and for up to 10 s until the store has
+    /// been told what was counted during an outage. Await it after the server has stopped.
+    /// [`ServerStack::drain`](crate::ServerStack::drain) includes it.
     pub async fn drain(&self) {
         self.side.background.drain().await;
+        self.side.counter.drain().await;
     }
 }
 

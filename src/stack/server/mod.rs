@@ -115,10 +115,11 @@ impl ServerStack {
         Ok(())
     }
 
-    /// Waits for the handlers whose callers have left, and for their results to be stored. Await it
-    /// after the server has stopped on [`shutdown_signal`](crate::shutdown_signal).
+    /// Waits for the handlers whose callers have left, and for their results and counts to be stored.
+    /// Await it after the server has stopped on [`shutdown_signal`](crate::shutdown_signal).
     pub async fn drain(&self) {
-        self.rules().background.drain().await;
+        // The layers of a stack share their background work, so this waits for all of it.
+        self.rate_limit().drain().await;
     }
 }
 
