@@ -420,6 +420,11 @@ impl Course<'_> {
             {
                 return Err(Stop::MaxWait);
             }
+            // Each question counts in the caller's rate limit, so they grow further apart.
+            Wait::AtLeast(wait) if is_key_wait => {
+                let wait = wait.max(policy.step(self.doublings).clamp(least, KEY_POLLS.1));
+                (wait, policy.spread(wait, true))
+            }
             Wait::AtLeast(wait) => (wait.max(least), policy.spread(wait, true)),
             Wait::Exactly(wait) => (wait.max(least), Duration::ZERO),
             Wait::Chosen(wait) => {

@@ -254,7 +254,9 @@ pub(crate) fn signal(
         () => Scope::Account,
     };
     let partitioning = partitioning.or(is_scope("shared").then_some(Partitioning::Resource));
-    let wait = wait.filter(|wait| !wait.is_zero());
+    // Units are left, and the wait is for that very quota: only this request was too costly.
+    let is_too_costly = scope == Scope::Endpoint && is_echo;
+    let wait = wait.filter(|wait| !wait.is_zero() && !is_too_costly);
     Some(Signal { partitioning, is_refusal, is_overload, wait, scope, ..quotas })
 }
 

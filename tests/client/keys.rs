@@ -97,7 +97,7 @@ async fn a_keyed_call_outwaits_its_first_attempt_in_any_wording_but_not_for_ever
         r#"{"error":{"message":"There is currently another in-progress request using this key"}}"#,
     ] {
         for (lines, runs_for, expected, most) in
-            [("retry-after: 1", 60, 200, 62), ("", 60, 200, 66), ("", 9_999, 409, 140)]
+            [("retry-after: 1", 60, 200, 66), ("", 60, 200, 66), ("", 9_999, 409, 140)]
         {
             let rig = Rig::new();
             let clock = rig.clone();
@@ -115,4 +115,14 @@ async fn a_keyed_call_outwaits_its_first_attempt_in_any_wording_but_not_for_ever
             );
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn questions_after_a_key_in_use_grow_further_apart() {
+    let rig = Rig::new();
+    let in_use = |_| reply(409, "retry-after: 1").body(r#"{"code":"idempotency_in_progress"}"#);
+    let server = rig.then_ok((0..6).map(in_use));
+    let stack = rig.stack().keys(Route::any()).retry(|retry| retry.policy(exact()));
+    assert_eq!(status(&rig.run(server.behind(stack).send(ask("POST /"))).await), 200);
+    assert_eq!(server.times(), [0, 1_000, 3_000, 7_000, 12_000, 17_000, 22_000]);
 }

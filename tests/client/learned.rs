@@ -294,3 +294,16 @@ fn debug_output_holds_no_credential() {
         runtime.block_on(client.send(ask("GET /?key=SECRET\nx-api-key: SECRET"))).unwrap_err();
     assert!(!format!("{client:?} {error:?} {error}").contains("SECRET"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_costs_more_than_is_left_holds_no_cheaper_one() {
+    let refusal = |reset| {
+        reply(
+            429,
+            &format!("retry-after: 500000\nx-ratelimit-remaining: 40\nx-ratelimit-reset: {reset}"),
+        )
+    };
+    assert_eq!(next_request(refusal(500_000), 0).await, 0);
+    // A wait that the reported quota does not explain is another limit's.
+    assert_eq!(next_request(refusal(30), 0).await, 120_000);
+}
