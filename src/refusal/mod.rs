@@ -26,6 +26,8 @@ pub struct Refusal {
     pub(crate) limit: Option<Arc<str>>,
     /// That limit's quota, and the units left of it.
     pub(crate) quota: Option<(Quota, u64)>,
+    /// What was granted on top of that quota.
+    pub(crate) granted: u64,
     /// The `WWW-Authenticate` of a 401.
     pub(crate) challenge: Option<Box<HeaderValue>>,
 }
@@ -117,6 +119,7 @@ impl From<Reason> for Refusal {
             retry_after: is_passing.then_some(Duration::from_secs(1)),
             limit: None,
             quota: None,
+            granted: 0,
             challenge: None,
         }
     }
@@ -160,7 +163,7 @@ impl Refusal {
         self.limit.as_deref()
     }
 
-    /// The caller's quota in the limit that refused.
+    /// The caller's quota in the limit that refused, without any grant.
     pub fn quota(&self) -> Option<Quota> {
         self.quota.map(|(quota, _)| quota)
     }
@@ -196,7 +199,11 @@ impl Refusal {
                 text(json, r#","limit":"#, limit);
             }
             if let Some((quota, remaining)) = self.quota {
-                wire::put_number(json, r#","quota":"#, quota.capacity());
+                wire::put_number(
+                    json,
+                    r#","quota":"#,
+                    quota.capacity().saturating_add(self.granted),
+                );
                 wire::put_number(json, r#","remaining":"#, remaining);
             }
             if let Some(seconds) = self.retry_after_secs() {

@@ -203,3 +203,48 @@ async fn each_limit_has_its_own_outage_policy() {
     assert_eq!(admitted(&app, 5, |_| call("GET /open")).await, 5);
     assert_eq!(admitted(&app, 5, |_| call("GET /mixed")).await, 3);
 }
+
+fn monthly(rig: &Rig) -> (Router, rate_limit::server::Meter) {
+    let limit = tokens(Quota::per(100, Period::MONTH));
+    let (steady, app) = serve(rig, rig.stack().limit(limit.clone()), &Arc::default());
+    (app, steady.rate_limit().meter(limit, "me.1").unwrap())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_streams_headers_leave_out_its_own_unused_reserve() {
+    let rig = Rig::default();
+    let (app, meter) = monthly(&rig);
+    let streaming = call("GET /").script("reserve=100 record=2 stream=3").start(&app);
+    idle().await;
+    assert_eq!(meter.read().await.unwrap().remaining, 0);
+    rig.pass(secs(5)).await;
+    assert_eq!(streaming.await.unwrap().remaining(), 98);
+    assert_eq!(meter.read().await.unwrap().remaining, 95);
+}
+
+#[tokio::test(start_paused = true)]
+async fn paying_as_it_goes_keeps_the_reserve() {
+    for (recorded, midway) in [(1, 80), (90, 90)] {
+        let rig = Rig::default();
+        let (app, meter) = monthly(&rig);
+        let script = format!("reserve=80 record={recorded} settle=0 sleep=1000");
+        let session = call("GET /").script(&script).start(&app);
+        idle().await;
+        assert_eq!(meter.read().await.unwrap().used, midway);
+        rig.pass(secs(2)).await;
+        session.await.unwrap();
+        assert_eq!(meter.read().await.unwrap().used, recorded);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_counts_a_grant_in_its_quota_and_says_that_units_are_left() {
+    let (app, meter) = monthly(&Rig::default());
+    meter.grant(50).await.unwrap();
+    meter.spend(90).await.unwrap();
+    let refused = call("GET /").script("reserve=70").to(&app).await;
+    let body = refused.json();
+    assert_eq!((refused.number("x-ratelimit-limit"), refused.remaining()), (150, 60));
+    assert_eq!((body["quota"].as_u64(), body["remaining"].as_u64()), (Some(150), Some(60)));
+    assert_eq!(body["detail"], "The request costs more than is left of the rate limit.");
+}

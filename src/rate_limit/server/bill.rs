@@ -47,6 +47,26 @@ struct Line {
     cost: Cost,
 }
 
+impl Line {
+    fn paid(&self) -> u64 {
+        self.payments.iter().fold(0, |paid, it| paid.saturating_add(it.units))
+    }
+
+    /// The standing without this request's unused reserve. A client that read of an empty quota would
+    /// wait for its reset, though the units may be back in a moment.
+    fn reported(&self) -> Option<Standing> {
+        let mut standing = self.standing?;
+        let unused =
+            self.cost.recorded.map_or(0, |_| self.paid().saturating_sub(self.cost.total()));
+        if unused > 0 {
+            standing.used = standing.used.saturating_sub(unused);
+            let capacity = self.charge.quota.capacity().saturating_add(standing.granted);
+            standing.remaining = capacity.saturating_sub(standing.used);
+        }
+        Some(standing)
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 struct Cost {
     /// What the request was admitted with.
@@ -85,6 +105,16 @@ struct Payment {
 pub(super) enum Purpose {
     Pay,
     Reserve,
+}
+
+/// How far a request has come when it is settled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Occasion {
+    /// The response is there, and settles the lines that its head gives a cost for.
+    Response,
+    /// The handler pays as it goes. It keeps what it has reserved.
+    Midway,
+    End,
 }
 
 /// Corrections that go to the store together, each with its line.
@@ -186,7 +216,10 @@ impl Bill {
     /// are returned.
     pub(super) fn close(self: &Arc<Self>) -> Vec<JoinHandle<()>> {
         let permits = std::mem::take(&mut self.state.lock().permits);
-        self.settle(true).into_iter().chain(permits.iter().filter_map(Permit::release)).collect()
+        self.settle(Occasion::End)
+            .into_iter()
+            .chain(permits.iter().filter_map(Permit::release))
+            .collect()
     }
 
     /// Shows `read` the limits' latest standings.
@@ -194,7 +227,7 @@ impl Bill {
         let state = self.state.lock();
         let known = state.lines[..self.rule.limits.len()].iter();
         let (charges, standings): (ChargeList, Standings) =
-            known.map_while(|line| Some((line.charge, line.standing?))).unzip();
+            known.map_while(|line| Some((line.charge, line.reported()?))).unzip();
         drop(state);
         read(Tally { limits: &self.rule.limits, charges: &charges, standings: &standings })
     }
@@ -234,10 +267,10 @@ impl Bill {
         outcome
     }
 
-    /// Brings the store's counts in line with what is owed, for every line or only for those that
-    /// the response has settled. It is done at once, or else in the task that is returned.
-    pub(super) fn settle(self: &Arc<Self>, is_final: bool) -> Option<JoinHandle<()>> {
-        let rounds = self.state.lock().corrections(&self.rule, is_final);
+    /// Brings the store's counts in line with what is owed. It is done at once, or else in the task
+    /// that is returned.
+    pub(super) fn settle(self: &Arc<Self>, occasion: Occasion) -> Option<JoinHandle<()>> {
+        let rounds = self.state.lock().corrections(&self.rule, occasion);
         if rounds.is_empty() {
             return None;
         }
@@ -320,15 +353,16 @@ impl State {
     }
 
     /// Works out the corrections, and notes them as made, so that none is made twice.
-    fn corrections(&mut self, rule: &Rule, is_final: bool) -> SmallVec<Round, 1> {
+    fn corrections(&mut self, rule: &Rule, occasion: Occasion) -> SmallVec<Round, 1> {
         let mut rounds = SmallVec::<Round, 1>::new();
         for (at, line) in self.lines.iter_mut().enumerate() {
             let limit = &rule.limits[line.place];
-            let is_due = is_final || (line.cost.settled.is_some() && line.cost.recorded.is_none());
+            let is_due = occasion != Occasion::Response
+                || (line.cost.settled.is_some() && line.cost.recorded.is_none());
             if !is_due || line.charge.quota.is_in_flight() {
                 continue;
             }
-            let paid = line.payments.iter().fold(0u64, |paid, it| paid.saturating_add(it.units));
+            let paid = line.paid();
             let owed = match limit.has_price() {
                 true if self.is_running || line.cost.is_from_handler() => line.cost.total(),
                 true if !limit.counts_refusals => 0,
@@ -349,7 +383,8 @@ impl State {
                 correct(None, Action::Spend(owed - paid));
                 line.payments.push(Payment { book: Book::Shared, stamp: 0, units: owed - paid });
             }
-            let mut excess = paid.saturating_sub(owed);
+            let mut excess =
+                if occasion == Occasion::Midway { 0 } else { paid.saturating_sub(owed) };
             for payment in line.payments.iter_mut().rev().filter(|it| it.units > 0) {
                 let cost @ 1.. = excess.min(payment.units) else { break };
                 correct(Some(payment.book), Action::Refund { cost, stamp: payment.stamp });

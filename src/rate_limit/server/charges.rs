@@ -2,7 +2,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use super::bill::{Bill, Purpose};
+use super::bill::{Bill, Occasion, Purpose};
 use crate::caller;
 use crate::debug::opaque_debug;
 use crate::refusal::{Reason, Refusal};
@@ -109,13 +109,13 @@ impl Charges {
     }
 
     /// Settles now what has been recorded so far, and waits for the store: for a long session that
-    /// should pay as it goes. No unit is ever charged twice.
+    /// should pay as it goes. A reserve stays held, and no unit is charged twice.
     pub async fn settle(&self) {
-        self.settle_lines(true).await;
+        self.settle_lines(Occasion::Midway).await;
     }
 
-    pub(super) async fn settle_lines(&self, is_final: bool) {
-        if let Some(task) = self.bill().settle(is_final) {
+    pub(super) async fn settle_lines(&self, occasion: Occasion) {
+        if let Some(task) = self.bill().settle(occasion) {
             _ = task.await;
         }
     }

@@ -73,7 +73,8 @@ impl Default for LimitHeaders {
 }
 
 impl LimitHeaders {
-    /// Every header that the layers can send, for `CorsLayer::expose_headers`.
+    /// The headers that the layers can send, for `CorsLayer::expose_headers`. Those of
+    /// [`per_limit`](Self::per_limit) come on top.
     pub const NAMES: [HeaderName; 10] = [
         wire::LIMIT,
         wire::REMAINING,

@@ -117,10 +117,13 @@ impl<'a> Tally<'a> {
             Refusal::from(if wait.is_some() { Reason::RateLimited } else { Reason::CostTooHigh });
         if refuser.is_in_flight() {
             refusal.detail = "Too many requests are running at once.";
+        } else if wait.is_some() && refuser.standing.remaining > 0 {
+            refusal.detail = "The request costs more than is left of the rate limit.";
         }
         refusal.retry_after = wait;
         refusal.limit = Some(refuser.limit.name.clone());
         refusal.quota = Some((refuser.charge.quota, refuser.standing.remaining));
+        refusal.granted = refuser.standing.granted;
         Some(refusal)
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use http::{Request, Response};
 
-use super::bill::Bill;
+use super::bill::{Bill, Occasion};
 use super::charges::{Charges, to_the_end};
 use super::headers::PendingHeaders;
 use super::tally::{Count, Row};
@@ -176,7 +176,7 @@ async fn close<B: HttpBody>(
         response = responder.refuse(refusal.clone()).await;
     }
     let is_over = charges.is_last();
-    charges.settle_lines(is_over).await;
+    charges.settle_lines(if is_over { Occasion::End } else { Occasion::Response }).await;
     let headers = bill.tally(|tally| bill.server.headers_for(&bill.rule, tally, given.as_ref()));
     if http_body::Body::is_end_stream(response.body()) || (is_over && !bill.has_permits()) {
         charges.close().await;
