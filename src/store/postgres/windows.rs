@@ -66,7 +66,7 @@ impl Writer {
 /// A crash may take the last moment from a short quota, which saves waiting for the disk.
 fn is_durable(batch: &[Decision]) -> bool {
     let mut charges = batch.iter().flat_map(|decision| &decision.charges);
-    charges.any(|it| it.quota.window() > Duration::from_hours(1))
+    charges.any(|it| it.quota.longest_wait() > Duration::from_hours(1))
 }
 
 /// Gives the answers, and the statements that write the windows back and commit.
