@@ -56,7 +56,8 @@
 //! # Features
 //!
 //! The default build has all four layers and the memory store, and no framework or driver. For one side
-//! alone, write `default-features = false, features = ["server"]` or `["client"]`.
+//! alone, write `default-features = false, features = ["server"]` or `["client"]`. `axum` turns on
+//! `server`, `reqwest` turns on `client`, and `policy` all three defaults; the rest turn on neither side.
 //!
 //! | Feature | Adds |
 //! |---|---|

@@ -18,10 +18,10 @@ pub use manual::ManualClock;
 ///
 /// Every builder has a `clock` setter. The default is [`SystemClock`]; tests use [`ManualClock`].
 pub trait Clock: Send + Sync + 'static {
-    /// Monotonic time, for every decision.
+    /// Monotonic time, for waits, timeouts and windows in memory.
     fn now(&self) -> Instant;
 
-    /// Wall time, only for reading and writing headers that carry a date.
+    /// Wall time, for dates in headers, for calendar periods, and for all that SQLite stores.
     fn wall(&self) -> SystemTime;
 
     /// Completes once [`now`](Self::now) has reached `deadline`.
