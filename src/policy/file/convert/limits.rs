@@ -62,13 +62,17 @@ impl Reader<'_> {
             }
             None => Limit::by_plan(name),
         };
+        let per = self.caller(&fields.per)?;
+        let is_named_by_handler = per.as_ref().is_some_and(Caller::is_named_by_handler);
         if let Some(cost) = &fields.cost {
             limit = match self.piece("cost", cost, &[], pick!(Cost))?.1 {
                 Some(price) => price(limit),
+                // A stand-in, which need only say that the limit has a price.
+                None if is_named_by_handler => limit.settle(|_| None),
                 None => limit.cost(|_| 1),
             };
         }
-        limit = with(limit, self.caller(&fields.per)?, Limit::per);
+        limit = with(limit, per, Limit::per);
         limit = with(limit, fields.outage.map(outage), Limit::outage);
         limit = when(limit, fields.metered, Limit::metered);
         limit = when(limit, fields.count_refusals, Limit::count_refusals);
