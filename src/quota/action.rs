@@ -43,6 +43,16 @@ pub enum Action {
 }
 
 impl Action {
+    /// The units that it adds to a window, if it counts.
+    pub(crate) fn cost(self) -> u64 {
+        match self {
+            Self::Take(cost) | Self::TakeAlways(cost) | Self::Shadow(cost) | Self::Spend(cost) => {
+                cost
+            }
+            _ => 0,
+        }
+    }
+
     /// The cost that must fit for the request to be admitted.
     #[inline]
     pub fn demand(self) -> u64 {

@@ -5,14 +5,17 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::task::JoinSet;
 
-use super::fallback::Fallback;
+use super::fallback::{Fallback, Owed};
+use super::ledger::{Book, Ledger};
 use crate::observe;
 use crate::quota::{Action, Quota};
-use crate::store::{Bounded, Charge, Id, Standings, StoreError, StoreFuture};
+use crate::store::{Bounded, Charge, Id, Standing, Standings, StoreError, StoreFuture};
+use crate::work::{Background, spawn};
 
 /// What a rate limit does while its store is down.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -29,6 +32,8 @@ pub enum Outage {
 
 /// The time between two tries of a store that is down, or is owed something.
 const RETRY_EVERY: Duration = Duration::from_millis(250);
+/// How long an answer that nobody waits for any more is still listened for.
+const LATE_PATIENCE: Duration = Duration::from_mins(1);
 /// How long a shutdown waits for a store that is owed something.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(10);
 /// How many windows a store is told of at a time.
@@ -43,21 +48,39 @@ pub(crate) struct Counter {
     is_recovering: AtomicBool,
     /// Held while what is owed is on its way to the store.
     telling: tokio::sync::Mutex<()>,
+    /// Late answers and permits, which a shutdown waits for.
+    pub(super) unfinished: Background,
     /// The callers whose request failed. Part of a cluster may be down, and another part would answer.
     failed: Mutex<BTreeSet<Id>>,
 }
 
-/// Who counted a charge, and so must get its refund.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Book {
-    Shared,
-    Local,
+/// An operation that brought no answer in time.
+struct Failure {
+    error: StoreError,
+    /// The operation, if its answer may yet come.
+    late: Option<Box<StoreFuture<Standings>>>,
+}
+
+/// What has become of such an operation.
+enum Fate {
+    Applied(Vec<Standing>),
+    NotApplied,
+    Unknown,
 }
 
 impl Counter {
     pub(super) fn new(shared: Bounded, outage: Outage) -> Arc<Self> {
-        let (fallback, is_down, is_recovering, telling, failed) = Default::default();
-        Arc::new(Self { shared, outage, fallback, is_down, is_recovering, telling, failed })
+        let (fallback, is_down, is_recovering, telling, unfinished, failed) = Default::default();
+        Arc::new(Self {
+            shared,
+            outage,
+            fallback,
+            is_down,
+            is_recovering,
+            telling,
+            unfinished,
+            failed,
+        })
     }
 
     /// Starts charging the shared store. While that is down it fails at once.
@@ -87,14 +110,27 @@ impl Counter {
         charges: &[Charge],
         outage: impl Fn(usize) -> Outage,
     ) -> Result<(Standings, Book), StoreError> {
-        let error = match self.answer(started, charges).await {
+        let failure = match self.answer(started, charges).await {
             Ok(standings) => return Ok((standings, Book::Shared)),
-            Err(error) => error,
+            Err(failure) => failure,
         };
         // A damaged window, or a full queue, concerns only this request.
-        if error.is_outage() {
+        if failure.error.is_outage() {
             self.leave_store(charges);
         }
+        // The request goes on without the store, so what that counts after all is taken back.
+        let ledger = Ledger::new(self.fallback());
+        let (waiting, sent) = (ledger.clone(), charges.to_vec());
+        let error = self.follow(failure, move |fallback, fate| {
+            if let Fate::Applied(standings) = &fate {
+                let undone =
+                    sent.iter().zip(standings).filter_map(|(it, is)| Owed::undoing(it, is));
+                undone.for_each(|owed| fallback.owe(owed));
+            }
+            if !matches!(fate, Fate::Unknown) {
+                waiting.release(fallback);
+            }
+        });
         observe::count!("fallbacks");
         let has = |policy| (0..charges.len()).any(|place| outage(place) == policy);
         if has(Outage::Closed) || !has(Outage::Local) {
@@ -105,18 +141,17 @@ impl Counter {
             _ => Charge { action: Action::Spend(0), ..*charge },
         };
         let charges: Vec<Charge> = charges.iter().enumerate().map(locally).collect();
-        // A charge that was sent may yet be counted, and so is not sent again.
-        Ok((self.count_locally(&charges, error.is_unsent())?, Book::Local))
+        Ok((self.count_locally(&charges, Some(&ledger))?, Book::Local(ledger)))
     }
 
     /// Refunds or adds to earlier charges, where they were counted.
     pub(super) fn amend(
         self: &Arc<Self>,
-        book: Book,
+        book: &Book,
         charges: &[Charge],
     ) -> StoreFuture<Standings> {
-        if book == Book::Local {
-            return StoreFuture::ready(self.count_locally(charges, true));
+        if let Book::Local(ledger) = book {
+            return StoreFuture::ready(self.count_locally(charges, Some(ledger)));
         }
         // Even while it seems down: a permit that is not given back stays taken.
         let started = self.shared.store.charge(charges);
@@ -125,54 +160,93 @@ impl Counter {
         }
         let (counter, charges) = (self.clone(), charges.to_vec());
         StoreFuture::boxed(async move {
-            counter.answer(started, &charges).await.inspect_err(|error| {
-                charges.iter().for_each(|charge| counter.amend_locally(charge, error.is_unsent()));
+            counter.answer(started, &charges).await.map_err(|failure| {
+                let ledger = Ledger::new(counter.fallback());
+                charges.iter().for_each(|charge| counter.amend_locally(charge, &ledger));
+                counter.follow(failure, move |fallback, fate| {
+                    if let Fate::NotApplied = fate {
+                        ledger.release(fallback);
+                    }
+                })
             })
         })
     }
 
     /// Stands in for a store that could not take an amendment.
-    fn amend_locally(self: &Arc<Self>, charge: &Charge, is_owed: bool) {
+    fn amend_locally(self: &Arc<Self>, charge: &Charge, ledger: &Ledger) {
         match charge.action {
             Action::Renew { .. } => {}
-            Action::Refund { cost, .. } => {
-                if is_owed {
-                    self.fallback().owe_refund(charge);
-                }
+            Action::Refund { cost, stamp } => {
+                let refund = Owed::refund(charge, cost, stamp);
+                refund.into_iter().for_each(|owed| ledger.note(self.fallback(), owed));
                 // The store's stamps mean nothing here.
                 _ = self
-                    .count_locally(&[Charge { action: Action::Forgive(cost), ..*charge }], false);
+                    .count_locally(&[Charge { action: Action::Forgive(cost), ..*charge }], None);
             }
-            _ => _ = self.count_locally(&[*charge], is_owed),
+            _ => _ = self.count_locally(&[*charge], Some(ledger)),
         }
     }
 
     /// Awaits the store's answer, and remembers it unless the store is in this process.
     async fn answer(
         &self,
-        started: StoreFuture<Standings>,
+        mut started: StoreFuture<Standings>,
         charges: &[Charge],
-    ) -> Result<Standings, StoreError> {
+    ) -> Result<Standings, Failure> {
         let asked = started.peek().is_none().then(|| self.shared.time.now());
-        let standings = self.shared.run("charge", started).await?;
-        if standings.len() != charges.len() {
-            return Err(StoreError::new("it answered for the wrong number of limits"));
-        } else if let Some(asked) = asked {
-            self.fallback().remember(charges, &standings, asked);
+        let error = match self.shared.run("charge", &mut started).await {
+            Ok(standings) if standings.len() == charges.len() => {
+                asked.inspect(|asked| self.fallback().remember(charges, &standings, *asked));
+                return Ok(standings);
+            }
+            Ok(_) => StoreError::new("it answered for the wrong number of limits"),
+            Err(error) => error,
+        };
+        Err(Failure { error, late: started.is_pending().then(|| started.into()) })
+    }
+
+    /// Calls `act` once it is known what has become of an operation, which may take a task.
+    fn follow(
+        self: &Arc<Self>,
+        Failure { error, late }: Failure,
+        act: impl FnOnce(&Fallback, Fate) + Send + 'static,
+    ) -> StoreError {
+        let counter = self.clone();
+        let conclude = move |answer: Option<Result<Standings, StoreError>>| {
+            let fate = match answer {
+                Some(Ok(standings)) => Fate::Applied(standings.into_vec()),
+                Some(Err(error)) if error.is_unsent() => Fate::NotApplied,
+                _ => Fate::Unknown,
+            };
+            act(counter.fallback(), fate);
+            counter.start_recovery();
+        };
+        match late {
+            None => conclude(Some(Err(error.clone()))),
+            Some(late) => {
+                let (time, unfinished) = (self.shared.time.clone(), self.unfinished.begin());
+                spawn(async move {
+                    conclude(time.timeout(LATE_PATIENCE, late).await);
+                    drop(unfinished);
+                });
+            }
         }
-        Ok(standings)
+        error
     }
 
     fn fallback(&self) -> &Fallback {
         self.fallback.get_or_init(|| Fallback::new(self.shared.time.clone()))
     }
 
+    /// With a `ledger`, the store is to be told later.
     fn count_locally(
         self: &Arc<Self>,
         charges: &[Charge],
-        is_owed: bool,
+        ledger: Option<&Ledger>,
     ) -> Result<Standings, StoreError> {
-        let standings = self.fallback().charge(charges, is_owed);
+        let fallback = self.fallback();
+        let note = |owed| ledger.into_iter().for_each(|ledger| ledger.note(fallback, owed));
+        let standings = fallback.charge(charges, note);
         self.start_recovery();
         standings
     }
@@ -202,20 +276,24 @@ impl Counter {
 
     /// Tells the store what was counted without it, before the process ends.
     pub(super) async fn drain(self: &Arc<Self>) {
-        let Some(fallback) = self.fallback.get() else { return };
-        let (time, give_up) = (&self.shared.time, self.shared.time.after(DRAIN_PATIENCE));
-        let owes = async || {
+        let (time, owes) = (&self.shared.time, || self.fallback.get().is_some_and(Fallback::owes));
+        let is_settled = async || {
             let _nothing_on_its_way = self.telling.lock().await;
-            fallback.owes()
+            self.unfinished.drain().now_or_never().is_some() && !owes()
         };
-        while owes().await {
-            if time.now() >= give_up {
-                return tracing::warn!(target: "tower_steady", "shutting down with counts that the store has not been told");
+        let settling = async {
+            while !is_settled().await {
+                self.unfinished.drain().await;
+                if owes() {
+                    self.recover().await;
+                }
+                if owes() {
+                    time.sleep(RETRY_EVERY).await;
+                }
             }
-            self.recover().await;
-            if fallback.owes() {
-                time.sleep(RETRY_EVERY).await;
-            }
+        };
+        if time.timeout(DRAIN_PATIENCE, settling).await.is_none() {
+            tracing::warn!(target: "tower_steady", "shutting down with counts or permits that the store has not been told of");
         }
     }
 
@@ -252,10 +330,14 @@ impl Counter {
                 tasks.spawn(async move {
                     let answer =
                         counter.answer(counter.shared.store.charge(&[charge]), &[charge]).await;
-                    if answer.as_ref().is_err_and(|it| it.is_unsent() && !it.is_damaged()) {
-                        counter.fallback().owe(owed);
-                    }
-                    !answer.is_err_and(|error| error.is_outage())
+                    let Err(failure) = answer else { return true };
+                    let is_damaged = failure.error.is_damaged();
+                    let error = counter.follow(failure, move |fallback, fate| match fate {
+                        Fate::Applied(_) => {}
+                        Fate::NotApplied if !is_damaged => fallback.owe(owed),
+                        _ => fallback.note_loss(),
+                    });
+                    !error.is_outage()
                 });
             }
             match tasks.join_next().await {

@@ -2,6 +2,7 @@
 //! for each caller, and notes what the store has yet to be told.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -24,7 +25,8 @@ pub(super) struct Fallback {
     known: Box<[Mutex<HashMap<WindowId, Known>>]>,
     /// By window and stamp.
     owed: Mutex<HashMap<(WindowId, u64), Owed>>,
-    overflow: Warning,
+    losses: AtomicU64,
+    warning: Warning,
 }
 
 /// A store's last answer for a window that was not empty.
@@ -84,8 +86,8 @@ impl Known {
 impl Fallback {
     pub(super) fn new(time: Time) -> Self {
         let known = (0..SHARDS).map(|_| Mutex::default()).collect();
-        let (owed, overflow) = Default::default();
-        Self { windows: MemoryStore::on(time.clone()), time, known, owed, overflow }
+        let (owed, losses, warning) = Default::default();
+        Self { windows: MemoryStore::on(time.clone()), time, known, owed, losses, warning }
     }
 
     fn shard(&self, charge: &Charge) -> &Mutex<HashMap<WindowId, Known>> {
@@ -133,24 +135,23 @@ impl Fallback {
         known.reserve(known.len());
     }
 
-    /// Counts locally. With `is_owed`, the store is to be told later.
+    /// Counts locally, and hands `note` what the store would have to be told of that.
     pub(super) fn charge(
         &self,
         charges: &[Charge],
-        is_owed: bool,
+        mut note: impl FnMut(Owed),
     ) -> Result<Standings, StoreError> {
         charges.iter().for_each(|charge| self.resume(charge));
         let standings = self.apply(charges)?;
-        for (charge, standing) in charges.iter().zip(&standings).filter(|_| is_owed) {
+        for (charge, standing) in charges.iter().zip(&standings) {
             let units = match charge.action {
                 // A permit is given back where it was taken.
                 _ if charge.quota.algorithm() == Algorithm::InFlight => continue,
                 Action::Refund { cost, .. } | Action::Forgive(cost) => -i128::from(cost),
                 _ if standing.stamp == 0 => continue,
-                Action::Shadow(cost) | Action::Spend(cost) => cost.into(),
-                action => action.demand().into(),
+                action => action.cost().into(),
             };
-            self.owe(Owed { charge: *charge, units, stamp: 0 });
+            note(Owed { charge: *charge, units, stamp: 0 });
         }
         Ok(standings)
     }
@@ -174,27 +175,26 @@ impl Fallback {
         }
     }
 
-    /// Keeps a refund that never reached the store. It goes with its stamp, so that it takes no other
-    /// request's units if its own have left the window by then, or were lost in a failover.
-    pub(super) fn owe_refund(&self, charge: &Charge) {
-        if let Action::Refund { cost, stamp: stamp @ 1.. } = charge.action
-            && !charge.quota.is_in_flight()
-        {
-            self.owe(Owed { charge: *charge, units: -i128::from(cost), stamp });
-        }
-    }
-
     pub(super) fn owe(&self, more: Owed) {
         let (mut owed, id) = (self.owed.lock(), (window_id(&more.charge), more.stamp));
         if owed.len() < MAX_WINDOWS || owed.contains_key(&id) {
             let sum = owed.entry(id).or_insert(Owed { units: 0, ..more });
             *sum = Owed { units: sum.units + more.units, ..more };
         } else {
-            self.overflow.raise(
-                &self.time,
-                "the store will not be told all that was counted during its outage",
-            );
+            self.note_loss();
         }
+    }
+
+    /// Something that was owed may never reach the store.
+    pub(super) fn note_loss(&self) {
+        self.losses.fetch_add(1, SeqCst);
+        self.warning
+            .raise(&self.time, "the store may lack some of what was counted during its outage");
+    }
+
+    /// How often that has happened.
+    pub(super) fn losses(&self) -> u64 {
+        self.losses.load(SeqCst)
     }
 
     pub(super) fn owes(&self) -> bool {
@@ -216,6 +216,22 @@ impl Fallback {
 }
 
 impl Owed {
+    /// A refund of what the store has counted. It goes with its stamp, so that it takes no other
+    /// request's units if its own have left the window by then, or were lost in a failover.
+    pub(super) fn refund(charge: &Charge, cost: u64, stamp: u64) -> Option<Self> {
+        (stamp > 0).then_some(Self { charge: *charge, units: -i128::from(cost), stamp })
+    }
+
+    /// The refund of all that `charge` has counted in the store.
+    pub(super) fn undoing(charge: &Charge, standing: &Standing) -> Option<Self> {
+        Self::refund(charge, charge.action.cost(), standing.stamp)
+    }
+
+    /// Whether it takes off whichever units were counted last.
+    pub(super) fn is_forgiveness(&self) -> bool {
+        self.units < 0 && self.stamp == 0
+    }
+
     fn action(&self) -> Option<Action> {
         let units = self.units.unsigned_abs().min(Quota::MAX_UNITS.into()) as u64;
         (units > 0).then_some(match self.stamp {
@@ -255,7 +271,9 @@ mod tests {
                 );
             }
             clock.advance(SECOND * rng.u32(..70));
-            let left = fallback.charge(&charge(Action::Spend(0)), true).unwrap()[0].remaining;
+            let left = fallback.charge(&charge(Action::Spend(0)), |it| fallback.owe(it)).unwrap()
+                [0]
+            .remaining;
             let truth = ask(Action::Spend(0))[0].remaining;
             let slack = [20, 0, 1, 0][seed as usize % 4];
             assert!(left <= truth && truth <= left + slack, "seed {seed}: {left} for {truth}");
@@ -268,7 +286,7 @@ mod tests {
         let fallback = Fallback::new(Time::new(clock.clone()));
         let act = |action| {
             let charge = Charge { caller: Id(1), limit: 1, quota: Quota::per_minute(9), action };
-            fallback.charge(&[charge], true).unwrap()[0].stamp
+            fallback.charge(&[charge], |it| fallback.owe(it)).unwrap()[0].stamp
         };
         let settle = || fallback.settlement(fallback.take_owed().next().unwrap()).unwrap().action;
         act(Action::Take(5));
@@ -294,6 +312,6 @@ mod tests {
             fallback.remember(&charge(caller), &standing(1), fallback.time.now())
         });
         assert!(fallback.known[0].lock().len() <= MAX_WINDOWS / SHARDS);
-        assert!(!fallback.charge(&charge(0), true).unwrap()[0].fits);
+        assert!(!fallback.charge(&charge(0), |it| fallback.owe(it)).unwrap()[0].fits);
     }
 }

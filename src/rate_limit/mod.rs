@@ -5,6 +5,7 @@ pub mod client;
 mod counter;
 mod fallback;
 mod holding;
+mod ledger;
 mod limit;
 mod plan;
 #[cfg(feature = "server")]

@@ -56,6 +56,12 @@ impl StoreError {
         if let Kind::Unsent(source) = self.0 { Self(Kind::Failed(source)) } else { self }
     }
 
+    /// This error, of a step that changes nothing by itself.
+    #[cfg(feature = "postgres")]
+    pub(super) fn without_effect(self) -> Self {
+        if let Kind::Failed(source) = self.0 { Self(Kind::Unsent(source)) } else { self }
+    }
+
     /// Whether this is [`full`](Self::full) or [`full_for`](Self::full_for).
     pub fn is_full(&self) -> bool {
         matches!(self.0, Kind::Full(_))

@@ -1,4 +1,5 @@
 use std::any::Any;
+use std::borrow::BorrowMut;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -59,6 +60,11 @@ impl<T> StoreFuture<T> {
         }
     }
 
+    /// Whether the operation's answer has yet to come.
+    pub(crate) fn is_pending(&self) -> bool {
+        matches!(self.0, State::Boxed(..))
+    }
+
     /// Looks at the value if the operation has already succeeded.
     #[inline]
     pub(crate) fn peek(&self) -> Option<&T> {
@@ -117,19 +123,21 @@ impl Bounded {
         store.filter(|store| store.time().is(&self.time)).cloned()
     }
 
-    /// Awaits `operation`, which metrics call `name`.
+    /// Awaits `operation`, which metrics call `name`. One that is lent and times out may still be
+    /// [pending](StoreFuture::is_pending) afterwards.
     // An `async fn` would hold the operation three times over.
     #[inline]
     pub(crate) fn run<T>(
         &self,
         name: &'static str,
-        mut operation: StoreFuture<T>,
+        mut operation: impl BorrowMut<StoreFuture<T>>,
     ) -> impl Future<Output = Result<T, StoreError>> {
         let mut waiting = Waiting::default();
         poll_fn(move |cx| {
+            let operation = operation.borrow_mut();
             let result = match operation.now() {
                 Some(result) => result,
-                None => ready!(self.poll_slow(name, &mut operation, &mut waiting, cx)),
+                None => ready!(self.poll_slow(name, operation, &mut waiting, cx)),
             };
             if let Err(error) = &result {
                 observe::count!("store_errors", operation = name);
@@ -150,7 +158,9 @@ impl Bounded {
             operation.ticket().inspect(|ticket| ticket.set_timeout(self.timeout));
             self.time.now()
         });
-        let result = match Pin::new(&mut *operation).poll(cx) {
+        let poll = Pin::new(&mut *operation).poll(cx);
+        let is_answered = poll.is_ready();
+        let result = match poll {
             Poll::Ready(result) => result,
             Poll::Pending => {
                 let timeout = operation.ticket().map_or(self.timeout, Ticket::timeout);
@@ -163,6 +173,9 @@ impl Bounded {
                 Err(if is_unsent { StoreError::unsent(problem) } else { StoreError::new(problem) })
             }
         };
+        if is_answered || result.as_ref().is_err_and(StoreError::is_unsent) {
+            operation.0 = State::Ready(None);
+        }
         observe::time!("store", self.time.now() - started, operation = name);
         Poll::Ready(result)
     }

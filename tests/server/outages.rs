@@ -154,3 +154,81 @@ async fn a_shutdown_tells_the_store_what_was_counted_without_it_or_gives_up() {
         assert_eq!(meter.read().await.unwrap().used, used);
     }
 }
+
+/// The usage of a caller who had used 2,000, once the store has failed to answer a reserve of 1,000
+/// for a request that delivers 10.
+async fn after_an_unanswered_reserve(fault: Fault, outage: Outage) -> (u16, u64) {
+    let rig = Rig::default();
+    let store = Remote::new(&rig);
+    let tokens = Limit::new("tokens", Quota::per(10_000, Period::MONTH)).metered().outage(outage);
+    let steady = rig.stack().limit(tokens.clone()).store(store.clone()).build().unwrap();
+    let meter = steady.rate_limit().meter(&tokens, "me.1").unwrap();
+    meter.spend(2_000).await.unwrap();
+    let failing = store.clone();
+    let app = Router::new().fallback(async move |request: axum::extract::Request| {
+        let charges = request.extensions().get::<Charges>().unwrap();
+        failing.set(fault);
+        charges.reserve("tokens", 1_000).await.map_err(http::Response::<axum::body::Body>::from)?;
+        charges.record("tokens", 10).unwrap();
+        Ok::<_, http::Response<_>>(())
+    });
+    let reply = call("GET /").start(&app.layer(steady));
+    rig.pass(secs(7)).await;
+    store.set(Fault::None);
+    rig.pass(secs(120)).await;
+    (reply.await.unwrap().status, meter.read().await.unwrap().used)
+}
+
+#[tokio::test]
+async fn a_reserve_that_is_answered_late_or_never_sent_is_settled_exactly() {
+    for fault in [Fault::Paused, Fault::Unreachable] {
+        assert_eq!(after_an_unanswered_reserve(fault, Outage::Local).await, (200, 2_010));
+        assert_eq!(after_an_unanswered_reserve(fault, Outage::Closed).await, (503, 2_000));
+    }
+}
+
+#[tokio::test]
+async fn a_reserve_that_is_never_answered_takes_nothing_from_earlier_usage() {
+    for (fault, used) in
+        [(Fault::Hangs, 2_000), (Fault::Refuses, 2_000), (Fault::LosesOneReply, 3_000)]
+    {
+        assert_eq!(after_an_unanswered_reserve(fault, Outage::Local).await, (200, used));
+    }
+}
+
+#[tokio::test]
+async fn permits_come_back_once_the_store_does() {
+    // The store fails as the request ends, or grants the permit when nobody waits for that any more.
+    for (fault, after) in [(Fault::Unreachable, secs(1)), (Fault::Paused, secs(0))] {
+        let rig = Rig::default();
+        let (store, one) = (Remote::new(&rig), Limit::in_flight("running", 1));
+        let app = rig.app(rig.stack().limit(one.clone()).store(store.clone()));
+        let other = rig.app(rig.stack().limit(one).store(store.another_way()));
+        let reply = call("GET /").script("2s").start(&app);
+        if !after.is_zero() {
+            rig.pass(after).await;
+        }
+        store.set(fault);
+        rig.pass(secs(4)).await;
+        assert_eq!(reply.await.unwrap().status, 200);
+        store.set(Fault::None);
+        rig.pass(secs(1)).await;
+        assert_eq!(call("GET /").to(&other).await.status, 200);
+    }
+}
+
+#[tokio::test]
+async fn a_shutdown_waits_for_the_permit_of_a_request_whose_caller_has_left() {
+    let rig = Rig::default();
+    let (store, one) = (Remote::new(&rig), Limit::in_flight("running", 1));
+    let steady = rig.stack().limit(one).store(store.clone()).build().unwrap();
+    let running = call("GET /").script("20s").start(&rig.handler().layer(steady.clone()));
+    idle().await;
+    store.set(Fault::Paused);
+    running.abort();
+    let draining = tokio::spawn(async move { steady.drain().await });
+    rig.pass(millis(500)).await;
+    assert!(!draining.is_finished());
+    store.set(Fault::None);
+    draining.await.unwrap();
+}

@@ -12,7 +12,7 @@ use http_body::Frame;
 use http_body_util::{BodyExt, StreamBody};
 use parking_lot::Mutex;
 use serde_json::Value;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
 use tower::{BoxError, Service, ServiceExt};
 use tower_steady::idempotency::server::IdempotencyBuilder;
@@ -289,6 +289,8 @@ pub enum Fault {
     /// Fails, and says that nothing was sent.
     Unreachable,
     Hangs,
+    /// Takes operations in, and carries them out once the fault is over.
+    Paused,
     /// The next operation takes effect and is never answered.
     LosesOneReply,
 }
@@ -297,7 +299,7 @@ pub enum Fault {
 #[derive(Clone)]
 pub struct Remote {
     store: MemoryStore,
-    fault: Arc<Mutex<Fault>>,
+    fault: Arc<watch::Sender<Fault>>,
     /// A caller whose charges fail, as if its part of a cluster were down.
     pub lost: Arc<Mutex<Option<Id>>>,
     pub log: Arc<Mutex<Vec<String>>>,
@@ -319,7 +321,7 @@ impl Remote {
     }
 
     pub fn set(&self, fault: Fault) {
-        *self.fault.lock() = fault;
+        self.fault.send_replace(fault);
     }
 
     fn send<T: Send + 'static>(
@@ -328,7 +330,8 @@ impl Remote {
         operation: impl FnOnce(MemoryStore) -> StoreFuture<T> + Send + 'static,
     ) -> StoreFuture<T> {
         self.log.lock().push(format!("{what:?}"));
-        let (store, fault) = (self.store.clone(), *self.fault.lock());
+        let (store, fault) = (self.store.clone(), *self.fault.borrow());
+        let mut later = self.fault.subscribe();
         if fault == Fault::LosesOneReply {
             self.set(Fault::None);
         }
@@ -337,6 +340,10 @@ impl Remote {
             let result = match fault {
                 Fault::Refuses => return Err(StoreError::new("connection refused")),
                 Fault::Unreachable => return Err(StoreError::unsent("no route")),
+                Fault::Paused => {
+                    drop(later.wait_for(|fault| *fault != Fault::Paused).await);
+                    operation(store).await
+                }
                 Fault::Hangs => std::future::pending().await,
                 Fault::None | Fault::LosesOneReply => operation(store).await,
             };

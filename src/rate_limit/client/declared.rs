@@ -16,8 +16,9 @@ use crate::call::{CallError, Kind};
 use crate::destination::Block;
 use crate::heap::pinned;
 use crate::quota::{Action, Algorithm, Quota};
-use crate::rate_limit::counter::{Book, Counter, Outage};
+use crate::rate_limit::counter::{Counter, Outage};
 use crate::rate_limit::holding;
+use crate::rate_limit::ledger::Book;
 use crate::rate_limit::limit::{Limit, Settle};
 use crate::store::{Charge, Id, Standings, StoreFuture};
 
@@ -175,7 +176,7 @@ impl Account {
         // In this order, so that whatever happens in between, too much is counted and not too little.
         let counter = &self.declared.counter;
         if !spent.is_empty()
-            && let Ok(standings) = counter.amend(self.book, &spent).await
+            && let Ok(standings) = counter.amend(&self.book, &spent).await
         {
             places
                 .iter()
@@ -186,7 +187,7 @@ impl Account {
             refunded.retain(|charge| !is_moved(charge));
         }
         if !refunded.is_empty() {
-            let _ = counter.amend(self.book, &refunded).await;
+            let _ = counter.amend(&self.book, &refunded).await;
         }
         if frees {
             self.units.chunks(1).for_each(|unit| self.declared.freed(unit).notify_waiters());
@@ -243,11 +244,10 @@ impl Held {
             Some((unit.charge.limit, cost))
         });
         let costs: SmallVec<_, 3> = costs.collect();
-        Account { declared: account.declared.clone(), book: account.book, units: others }.close(
-            move |unit| {
+        Account { declared: account.declared.clone(), book: account.book.clone(), units: others }
+            .close(move |unit| {
                 costs.iter().find(|(limit, _)| *limit == unit.charge.limit).map(|(_, cost)| *cost)
-            },
-        );
+            });
         (!account.units.is_empty()).then_some(self)
     }
 

@@ -10,7 +10,7 @@ use super::{ChargeList, LONGEST_WITHOUT_STORE, Rule, Server, UNNAMED};
 use crate::caller::{self, Name};
 use crate::head::Head;
 use crate::quota::Quota;
-use crate::rate_limit::counter::Book;
+use crate::rate_limit::ledger::Book;
 use crate::rate_limit::limit::Choice;
 use crate::rate_limit::{Limit, Outage, Plan};
 use crate::refusal::{Reason, Refusal};

@@ -11,7 +11,7 @@ use tokio::task::JoinHandle;
 use super::permit::Permit;
 use super::tally::{Count, Tally};
 use super::{ChargeList, Rule, Server, UNNAMED};
-use crate::rate_limit::counter::Book;
+use crate::rate_limit::ledger::Book;
 use crate::rate_limit::{Limit, Outage};
 use crate::refusal::{Reason, Refusal};
 use crate::store::{Action, Charge, Id, Standing, Standings, StoreFuture};
@@ -92,7 +92,6 @@ impl Cost {
     }
 }
 
-#[derive(Clone, Copy)]
 struct Payment {
     book: Book,
     /// Zero until the store has answered.
@@ -135,10 +134,10 @@ impl Bill {
             state.lines.push(Line { place, charge: *charge, standing: None, payments, cost });
             if place < rule.upfront {
                 // Even if no store could count it yet.
-                state.lines[place].cost.first = cost_of(charge.action);
+                state.lines[place].cost.first = charge.action.cost();
             }
             if let Some(standing) = count.standings.get(place) {
-                state.note(&server, place, *charge, *standing, count.book);
+                state.note(&server, place, *charge, *standing, &count.book);
             }
         }
         let _unfinished = rule.has_price.then(|| server.background.begin());
@@ -251,7 +250,7 @@ impl Bill {
                 charges: &charges,
                 standings: &standings,
             };
-            standings.iter().for_each(|it| state.note(server, at, charges[0], *it, book));
+            standings.iter().for_each(|it| state.note(server, at, charges[0], *it, &book));
             let uncounted = Standing { fits: true, ..Standing::default() };
             tally.refusal().map_or(Ok(standings.first().copied().unwrap_or(uncounted)), Err)
         });
@@ -278,7 +277,7 @@ impl Bill {
         let counter = &self.server.counter;
         let mut waiting = Vec::new();
         for round in rounds {
-            let started = match round.book {
+            let started = match &round.book {
                 Some(book) => counter.amend(book, &round.charges),
                 None => counter.start(&round.charges),
             };
@@ -293,7 +292,7 @@ impl Bill {
 
     async fn finish(self: Arc<Self>, rounds: Vec<(Round, StoreFuture<Standings>)>) {
         for (round, started) in rounds {
-            let answer = match round.book {
+            let answer = match round.book.clone() {
                 Some(book) => started.await.map(|standings| (standings, book)),
                 // What was delivered has to be counted somewhere, whatever the limit's policy.
                 None => self.server.counter.finish(started, &round.charges, Outage::Local).await,
@@ -310,8 +309,8 @@ impl Bill {
             let line = &mut state.lines[*at];
             line.standing = Some(*standing);
             let mut unanswered = line.payments.iter_mut().filter(|it| it.stamp == 0);
-            if let (None, Some(payment)) = (round.book, unanswered.next()) {
-                (payment.book, payment.stamp) = (book, standing.stamp);
+            if let (None, Some(payment)) = (&round.book, unanswered.next()) {
+                (payment.book, payment.stamp) = (book.clone(), standing.stamp);
             }
         }
     }
@@ -334,21 +333,34 @@ impl State {
     }
 
     /// Notes the store's answer to `charge`.
-    fn note(&mut self, server: &Server, at: usize, charge: Charge, standing: Standing, book: Book) {
-        let (line, stamp, units) = (&mut self.lines[at], standing.stamp, cost_of(charge.action));
+    fn note(
+        &mut self,
+        server: &Server,
+        at: usize,
+        charge: Charge,
+        standing: Standing,
+        book: &Book,
+    ) {
+        let (line, stamp, units) = (&mut self.lines[at], standing.stamp, charge.action.cost());
         line.standing = Some(standing);
         if stamp == 0 {
             // Only a shadow limit lets a request through that it has not counted.
             line.cost.first =
                 if line.payments.is_empty() && !standing.fits { 0 } else { line.cost.first };
         } else if charge.quota.is_in_flight() {
-            self.permits.push(Permit::new(server.counter.clone(), book, charge, units, stamp));
+            self.permits.push(Permit::new(
+                server.counter.clone(),
+                book.clone(),
+                charge,
+                units,
+                stamp,
+            ));
         } else if let Some(last) =
-            line.payments.last_mut().filter(|it| (it.book, it.stamp) == (book, stamp))
+            line.payments.last_mut().filter(|it| (&it.book, it.stamp) == (book, stamp))
         {
             last.units = last.units.saturating_add(units);
         } else {
-            line.payments.push(Payment { book, stamp, units });
+            line.payments.push(Payment { book: book.clone(), stamp, units });
         }
     }
 
@@ -387,18 +399,11 @@ impl State {
                 if occasion == Occasion::Midway { 0 } else { paid.saturating_sub(owed) };
             for payment in line.payments.iter_mut().rev().filter(|it| it.units > 0) {
                 let cost @ 1.. = excess.min(payment.units) else { break };
-                correct(Some(payment.book), Action::Refund { cost, stamp: payment.stamp });
+                correct(Some(payment.book.clone()), Action::Refund { cost, stamp: payment.stamp });
                 (payment.units, excess) = (payment.units - cost, excess - cost);
             }
         }
         rounds
-    }
-}
-
-fn cost_of(action: Action) -> u64 {
-    match action {
-        Action::Take(cost) | Action::TakeAlways(cost) | Action::Shadow(cost) => cost,
-        _ => 0,
     }
 }
 

@@ -152,7 +152,7 @@ impl RateLimitLayer {
     }
 
     /// Waits until every request with a cost has been settled, and for up to 10 s until the store has
-    /// been told what was counted during an outage. Await it after the server has stopped.
+    /// its permits back and knows what was counted during an outage. Await it after the server has stopped.
     /// [`ServerStack::drain`](crate::ServerStack::drain) includes it.
     pub async fn drain(&self) {
         self.side.background.drain().await;

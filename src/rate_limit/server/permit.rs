@@ -6,8 +6,10 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::task::{AbortHandle, JoinHandle};
 
-use crate::rate_limit::counter::{Book, Counter};
+use crate::rate_limit::counter::Counter;
+use crate::rate_limit::ledger::Book;
 use crate::store::{Action, Charge, Standings, StoreFuture};
+use crate::work::Unfinished;
 
 /// Keeps its lease from lapsing, and gives the permit back when it is dropped.
 pub(super) struct Permit {
@@ -22,6 +24,8 @@ struct Lease {
     charge: Charge,
     cost: u64,
     state: Mutex<State>,
+    /// A shutdown waits for the permit to be given back.
+    _unfinished: Unfinished,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,7 +48,8 @@ impl Permit {
         stamp: u64,
     ) -> Self {
         let state = Mutex::new(State::Held { stamp });
-        let lease = Arc::new(Lease { counter, book, charge, cost, state });
+        let _unfinished = counter.unfinished.begin();
+        let lease = Arc::new(Lease { counter, book, charge, cost, state, _unfinished });
         let runtime = Handle::try_current().ok();
         let renewals = runtime.as_ref().map(|it| it.spawn(lease.clone().keep()).abort_handle());
         Self { lease, runtime, renewals }
@@ -55,7 +60,8 @@ impl Permit {
         let State::Held { stamp } = self.lease.enter(State::Released) else { return None };
         self.renewals.iter().for_each(AbortHandle::abort);
         let refund = Some(self.lease.refund(stamp)).filter(|refund| refund.peek().is_none())?;
-        Some(self.runtime.as_ref()?.spawn(async { _ = refund.await }))
+        let unfinished = self.lease.counter.unfinished.begin();
+        Some(self.runtime.as_ref()?.spawn(async { drop((refund.await, unfinished)) }))
     }
 }
 
@@ -66,7 +72,7 @@ impl Lease {
             self.counter.shared.time.sleep(self.charge.quota.window() / 4).await;
             let State::Held { stamp } = self.enter(State::Renewing) else { return };
             let renew = Charge { action: Action::Renew { cost: self.cost, stamp }, ..self.charge };
-            let answer = self.counter.amend(self.book, &[renew]).await;
+            let answer = self.counter.amend(&self.book, &[renew]).await;
             let stamp = answer.ok().and_then(|it| Some(it.first()?.stamp)).unwrap_or(stamp);
             if self.enter(State::Held { stamp }) == State::Released {
                 self.enter(State::Released);
@@ -82,7 +88,7 @@ impl Lease {
 
     fn refund(&self, stamp: u64) -> StoreFuture<Standings> {
         let refund = Charge { action: Action::Refund { cost: self.cost, stamp }, ..self.charge };
-        self.counter.amend(self.book, &[refund])
+        self.counter.amend(&self.book, &[refund])
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{ChargeList, Rule};
 use crate::observe;
 use crate::rate_limit::Limit;
-use crate::rate_limit::counter::Book;
+use crate::rate_limit::ledger::Book;
 use crate::refusal::{Reason, Refusal};
 use crate::store::{Charge, Id, Standing, Standings};
 

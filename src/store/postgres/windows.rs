@@ -18,9 +18,9 @@ use tokio::sync::Mutex;
 
 use super::database::{AWAIT_DISK, BEGIN, Connection, Database, Exchange, LIMIT_IDLING};
 use crate::quota::Window;
-use crate::store::Standings;
 use crate::store::batch::{Answer, Answers, Decision};
 use crate::store::sql::Windows;
+use crate::store::{Standings, StoreError};
 
 /// Writes windows back behind their answers, one batch at a time.
 #[derive(Default)]
@@ -37,7 +37,8 @@ impl Writer {
         connection: Connection,
         batch: &[Decision],
     ) -> Answers<Standings> {
-        let ((answers, write), connection) = database.start(connection, 0, &batch).await?;
+        let locked = database.start(connection, 0, &batch).await;
+        let ((answers, write), connection) = locked.map_err(StoreError::without_effect)?;
         if is_durable(batch) {
             return database.end(connection, write).await.map(|()| answers);
         }
