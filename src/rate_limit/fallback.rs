@@ -1,7 +1,7 @@
 //! What a server counts for itself while its store cannot: it goes on from the store's last answer
 //! for each caller, and notes what the store has yet to be told.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
@@ -23,8 +23,8 @@ pub(super) struct Fallback {
     time: Time,
     windows: MemoryStore,
     known: Box<[Mutex<HashMap<WindowId, Known>>]>,
-    /// By window and stamp.
-    owed: Mutex<HashMap<(WindowId, u64), Owed>>,
+    /// By window and stamp. In order, so that the same events always tell the store in the same way.
+    owed: Mutex<BTreeMap<(WindowId, u64), Owed>>,
     losses: AtomicU64,
     warning: Warning,
 }

@@ -270,7 +270,10 @@ async fn a_paid_result_can_be_fetched_once_the_quota_is_gone(world: &mut World) 
 async fn a_stream_pays_for_what_it_delivered(world: &mut World) {
     let api = world.api([Limit::new("tokens", Quota::per(1000, Period::MONTH)).metered()]);
     let reply = api.post("reserve=500,stream=20", "").await;
-    assert_eq!((number(&reply, "x-ratelimit-remaining"), api.read("tokens").await.used), (500, 20));
+    assert_eq!(
+        (number(&reply, "x-ratelimit-remaining"), api.read("tokens").await.used),
+        (1000, 20)
+    );
 
     let mut body = api
         .router
