@@ -120,7 +120,7 @@ impl Customers {
             (200, tokens) => {
                 *self.received.entry(account).or_default() += tokens;
                 println!(
-                    "  {account:<8} {tokens} tokens of at most {max_tokens}; {left} were left beside those"
+                    "  {account:<8} {tokens} tokens of at most {max_tokens}; {left} were left before them"
                 );
             }
             _ => println!("  {account:<8} {}", String::from_utf8_lossy(&body)),
