@@ -77,8 +77,9 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        // PostgreSQL takes its other processes along on this signal.
-        _ = Command::new("sh").args(["-c", &format!("kill -QUIT {}", self.process.id())]).status();
+        // PostgreSQL takes its other processes along on QUIT, which Redis ignores in a background job.
+        let stop = format!("kill -QUIT {0}; kill -TERM {0}", self.process.id());
+        _ = Command::new("sh").args(["-c", &stop]).status();
         _ = self.process.wait();
     }
 }
