@@ -1,5 +1,8 @@
 //! A store that fails, hangs or loses a reply.
 
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Wake};
+
 use axum::Router;
 use tower_steady::rate_limit::Outage;
 use tower_steady::*;
@@ -231,4 +234,31 @@ async fn a_shutdown_waits_for_the_permit_of_a_request_whose_caller_has_left() {
     assert!(!draining.is_finished());
     store.set(Fault::None);
     draining.await.unwrap();
+}
+
+/// On another thread, a shutdown may end at the very moment at which it is woken.
+#[tokio::test(start_paused = true)]
+async fn a_shutdown_is_not_woken_between_an_abandoned_claim_and_its_release() {
+    struct Witness(Remote, OnceLock<Vec<String>>);
+    impl Wake for Witness {
+        fn wake(self: Arc<Self>) {
+            self.1.get_or_init(|| self.0.log.lock().clone());
+        }
+    }
+    let rig = Rig::default();
+    let store = Remote::new(&rig);
+    let steady = rig.stack().store(store.clone()).build().unwrap();
+    store.set(Fault::Paused);
+    let claiming = keyed("effect").start(&rig.handler().layer(steady.clone()));
+    idle().await;
+    claiming.abort();
+    idle().await;
+    let witness = Arc::new(Witness(store.clone(), OnceLock::new()));
+    let (waker, mut draining) = (witness.clone().into(), Box::pin(steady.drain()));
+    assert!(draining.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+    store.set(Fault::None);
+    idle().await;
+    draining.await;
+    assert!(witness.1.get().unwrap().last().unwrap().contains("Release"));
+    assert_eq!(rig.effects(), 0);
 }

@@ -13,7 +13,7 @@ use crate::clock::{FOREVER, poll_lazily, until};
 use crate::heap::BoxFuture;
 use crate::observe;
 use crate::store::{Change, Claim, Id, Record, Saved, StoreError, StoreFuture};
-use crate::work::{Deadline, Event, Reaction, Tracker, spawn};
+use crate::work::{Deadline, Event, Reaction, Tracker, Unfinished, spawn};
 
 /// A key that this request holds. If it is dropped unsettled, as by a panic, it settles the key itself.
 pub(super) struct Lease {
@@ -225,20 +225,18 @@ impl Keys {
 pub(super) struct Finishing<T: 'static> {
     output: Option<T>,
     operation: Option<BoxFuture<T>>,
+    /// Outlives the output, as a lease that nobody wants has yet to free its key.
+    unfinished: Option<Unfinished>,
 }
 
 impl<T> Finishing<T> {
     fn done(output: T) -> Self {
-        Self { output: Some(output), operation: None }
+        Self { output: Some(output), operation: None, unfinished: None }
     }
 
     fn new(keys: &Keys, operation: impl Future<Output = T> + Send + 'static) -> Self {
-        let unfinished = keys.background.begin();
-        let operation = Box::pin(async move {
-            let _unfinished = unfinished;
-            operation.await
-        });
-        Self { output: None, operation: Some(operation) }
+        let unfinished = Some(keys.background.begin());
+        Self { output: None, operation: Some(Box::pin(operation)), unfinished }
     }
 }
 
@@ -262,7 +260,8 @@ impl<T> Future for Finishing<T> {
 impl<T> Drop for Finishing<T> {
     fn drop(&mut self) {
         if let Some(operation) = self.operation.take() {
-            spawn(async { drop(operation.await) });
+            let unfinished = self.unfinished.take();
+            spawn(async { drop((operation.await, unfinished)) });
         }
     }
 }
