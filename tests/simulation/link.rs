@@ -161,10 +161,6 @@ impl Link {
 }
 
 impl Store for Link {
-    fn digest(&self, parts: &[&[u8]]) -> Id {
-        self.remote.store.digest(parts)
-    }
-
     fn charge(&self, charges: &[Charge]) -> StoreFuture<Standings> {
         let mut charges = charges.to_vec();
         if self.remote.world.has(Sabotage::NoSharedCounts) {
@@ -176,7 +172,8 @@ impl Store for Link {
         if !is_timely {
             (port.strayed, port.is_back_at) = (*tick, u64::MAX);
         } else if *tick > port.strayed + GIVE_UP {
-            port.is_back_at = port.is_back_at.min(*tick + ROUND_TRIP + 1);
+            // One round trip tries the store, and a second tells it what was counted meanwhile.
+            port.is_back_at = port.is_back_at.min(*tick + 2 * ROUND_TRIP + 1);
         }
         answer
     }
@@ -200,5 +197,31 @@ impl Store for Link {
 
     fn forget(&self, &key: &Key) -> StoreFuture<bool> {
         self.send(move |remote| now(remote.store.forget(&key))).0
+    }
+}
+
+/// The store as the audit sees it. Like a link, it names callers without the memory store's random key,
+/// which would make two runs of one seed differ.
+pub struct Direct(pub MemoryStore);
+
+impl Store for Direct {
+    fn charge(&self, charges: &[Charge]) -> StoreFuture<Standings> {
+        self.0.charge(charges)
+    }
+
+    fn claim(&self, claim: &Claim) -> StoreFuture<Option<Record>> {
+        self.0.claim(claim)
+    }
+
+    fn update(&self, claim: &Claim, change: &Change) -> StoreFuture<bool> {
+        self.0.update(claim, change)
+    }
+
+    fn inspect(&self, key: &Key) -> StoreFuture<Option<Record>> {
+        self.0.inspect(key)
+    }
+
+    fn forget(&self, key: &Key) -> StoreFuture<bool> {
+        self.0.forget(key)
     }
 }

@@ -8,7 +8,7 @@ use tower_steady::{IdempotencyLayer, Report};
 use turmoil::Sim;
 
 use crate::client::{self, Call};
-use crate::link::Remote;
+use crate::link::{Direct, Remote};
 use crate::server::{self, Keys};
 use crate::world::*;
 
@@ -72,7 +72,7 @@ pub fn run(seed: u64, sabotage: Option<Sabotage>) -> Journal {
 }
 
 fn audit(remote: &Remote, calls: &[Call], servers: &[Rc<RefCell<Option<Keys>>>]) -> Vec<Event> {
-    let keys = IdempotencyLayer::server(server::caller()).store(remote.store.clone());
+    let keys = IdempotencyLayer::server(server::caller()).store(Direct(remote.store.clone()));
     let keys = keys.build().unwrap();
     let states = calls.iter().filter_map(|Call { order, report, .. }| {
         let state = now(keys.inspect(order.caller, report.key()?.to_str().unwrap()));
